@@ -1,0 +1,155 @@
+package cm
+
+import (
+	"net/netip"
+	"time"
+
+	"github.com/goroce/goroce/bth"
+	"github.com/goroce/goroce/bth/mad"
+)
+
+type state uint8
+
+const (
+	closed state = iota
+	reqSent
+	repReceived
+	reqReceived
+	repSent
+	established
+	dreqSent
+	lookupSent
+	lookupReceived
+)
+
+func (s state) halfOpen() bool { return s == reqReceived || s == repSent || s == lookupReceived }
+
+// A Conn is one side of a connection or of a look-up.
+type Conn struct {
+	Flow
+	Service  mad.ServiceID
+	Listener *Listener // nil on the active side
+
+	state     state
+	ids       mad.IDs
+	tid       mad.TID
+	request   requestKey // passive only
+	localQPN  bth.QPN
+	remoteQP  peerQP
+	confirmed bool // we have sent an RTU
+
+	last        []byte // what a timeout or a duplicate makes us send again
+	interval    time.Duration
+	retries     int
+	retriesLeft int
+	stretched   bool // an MRA has put off the deadline
+	deadline    time.Duration
+	heapIndex   int // plus one; 0 without a deadline
+}
+
+// requestKey is a peer's name for its request. It includes the address so that
+// nobody can speak for another.
+type requestKey struct {
+	addr   netip.Addr
+	guid   mad.GUID
+	id     mad.CommID
+	lookup bool
+}
+
+type peerQP struct {
+	addr netip.Addr
+	guid mad.GUID
+	qpn  bth.QPN
+}
+
+func (m *Manager) newConn(flow Flow, service mad.ServiceID, tid mad.TID, s state) *Conn {
+	c := &Conn{Flow: flow, Service: service, tid: tid}
+	for c.ids.LocalID = mad.CommID(m.random()); c.ids.LocalID == 0 || m.conns[c.ids.LocalID] != nil; {
+		c.ids.LocalID++
+	}
+	m.conns[c.ids.LocalID] = c
+	m.enter(c, s)
+	return c
+}
+
+// find returns the connection that a message names, if it came from that
+// connection's peer.
+func (m *Manager) find(in arrival, theirs mad.IDs) *Conn {
+	c := m.conns[theirs.RemoteID]
+	if c == nil || c.Flow != in.flow || c.state == lookupSent || c.state == lookupReceived {
+		return nil
+	}
+	// Until the REP, we do not know the peer's ID.
+	if c.state != reqSent && c.ids.RemoteID != theirs.LocalID {
+		return nil
+	}
+	return c
+}
+
+// enter changes the state, stops the timer and keeps the tables in step.
+func (m *Manager) enter(c *Conn, s state) {
+	m.count(c, -1)
+	c.state = s
+	m.count(c, +1)
+	m.timers.stop(c)
+	if (s == dreqSent || s == closed) && m.peerQPs[c.remoteQP] == c {
+		delete(m.peerQPs, c.remoteQP)
+	}
+}
+
+func (m *Manager) count(c *Conn, n int) {
+	switch {
+	case c.state == dreqSent:
+		m.closing += n
+	case c.state.halfOpen():
+		m.halfOpen += n
+		if m.halfOpenBySource[c.Remote] += n; m.halfOpenBySource[c.Remote] == 0 {
+			delete(m.halfOpenBySource, c.Remote)
+		}
+	}
+}
+
+// finish forgets a connection, after sending its last word if there is one.
+// A request stays in time-wait, where its duplicates draw the same last word.
+func (m *Manager) finish(now time.Duration, c *Conn, lastWord mad.Message) {
+	c.last = nil
+	if lastWord != nil {
+		m.send(c, lastWord)
+	}
+	m.enter(c, closed)
+	delete(m.conns, c.ids.LocalID)
+	if c.Listener != nil {
+		delete(m.requests, c.request)
+		m.finished.add(now, c.request, c.last)
+	}
+}
+
+func (m *Manager) send(c *Conn, message mad.Message) {
+	c.last = mad.Append(nil, c.tid, message)
+	m.packets.push(Packet{c.Flow, c.last})
+}
+
+// ask sends a message and resends it until the state changes.
+func (m *Manager) ask(now time.Duration, c *Conn, message mad.Message) {
+	m.send(c, message)
+	c.retriesLeft, c.stretched = c.retries, false
+	m.timers.set(c, now+c.interval)
+}
+
+func (m *Manager) ended(c *Conn, cause Cause, message mad.Message) {
+	m.events.push(Event{Kind: Ended, Cause: cause, Conn: c, Message: message})
+}
+
+// evictStale reports whether the peer's QP already has a connection, and ends
+// that one: the peer must have forgotten it.
+func (m *Manager) evictStale(now time.Duration, qp peerQP) bool {
+	old := m.peerQPs[qp]
+	if old == nil {
+		return false
+	}
+	m.Close(now, old)
+	m.ended(old, Stale, nil)
+	return true
+}
+
+func usableQPN(n bth.QPN) bool { return n > bth.ManagementQPN && n != bth.MulticastQPN }
