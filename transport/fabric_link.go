@@ -19,6 +19,8 @@ const (
 	fabricBatch = 64
 	// fabricSendAhead is how many bytes a link accepts beyond those on the wire.
 	fabricSendAhead = 16 << 10
+
+	fabricVirtualMode = "virtual time"
 )
 
 var errForeignFabricRoute = errors.New("fabric: the packet's route was not made by this link")
@@ -62,7 +64,7 @@ func (l *fabricLink) bytesIn(d time.Duration) int {
 
 func (l *fabricLink) Info() Info {
 	c := &l.fabric.config
-	mode := "virtual time"
+	mode := fabricVirtualMode
 	if c.RealTime {
 		mode = "real time"
 	}
