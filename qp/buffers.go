@@ -1,0 +1,110 @@
+package qp
+
+import "github.com/goroce/goroce/bth"
+
+// An SGE is one buffer of a scatter-gather list.
+type SGE struct {
+	Data []byte
+	// Region, if not nil, must contain Data. The buffer is not touched once
+	// the region is deregistered.
+	Region *Region
+}
+
+func (s *SGE) revoked() bool { return s.Region != nil && s.Region.revoked }
+
+func (s *SGE) check(pd PD, written bool) error {
+	r := s.Region
+	if r == nil {
+		return nil
+	}
+	if r.revoked {
+		return invalid("a buffer's region is deregistered")
+	}
+	if _, inside := r.offsetOf(s.Data); !inside {
+		return invalid("a buffer is not inside its region")
+	}
+	if r.pd != pd {
+		return invalid("a buffer's region is in another protection domain")
+	}
+	if written && r.access&LocalWrite == 0 {
+		return invalid("a buffer to be filled is in a region without LocalWrite")
+	}
+	return nil
+}
+
+// buffers is the local memory of one work request, addressed as one run.
+type buffers struct {
+	first  SGE
+	more   []SGE // its capacity is kept from one request to the next
+	length uint32
+}
+
+func (b *buffers) set(first SGE, more []SGE, pd PD, written bool) error {
+	if len(more) >= MaxSGE {
+		return invalid("%d buffers in one work request; the limit is %d", len(more)+1, MaxSGE)
+	}
+	if err := first.check(pd, written); err != nil {
+		return err
+	}
+	length := uint64(len(first.Data))
+	for i := range more {
+		if err := more[i].check(pd, written); err != nil {
+			return err
+		}
+		length += uint64(len(more[i].Data))
+	}
+	if length > bth.MaxMessage {
+		return invalid("a message of %d bytes; the limit is 2 GiB", length)
+	}
+	b.first, b.more, b.length = first, append(b.more[:0], more...), uint32(length)
+	return nil
+}
+
+// release lets go of the application's memory.
+func (b *buffers) release() {
+	b.first = SGE{}
+	if len(b.more) > 0 {
+		clear(b.more)
+		b.more = b.more[:0]
+	}
+}
+
+// from returns the rest of the buffer that holds the byte at offset, or false
+// if its region is deregistered. The offset must be below the length.
+func (b *buffers) from(offset uint32) ([]byte, bool) {
+	s := &b.first
+	for i := 0; offset >= uint32(len(s.Data)); i++ {
+		offset -= uint32(len(s.Data))
+		s = &b.more[i]
+	}
+	return s.Data[offset:], !s.revoked()
+}
+
+// gather returns n bytes at offset: in place if they lie in one buffer, and
+// otherwise copied together in scratch.
+func (b *buffers) gather(offset uint32, n int, scratch []byte) ([]byte, bool) {
+	for joined := 0; joined < n; {
+		part, ok := b.from(offset + uint32(joined))
+		if !ok {
+			return nil, false
+		}
+		if joined == 0 && len(part) >= n {
+			return part[:n], true
+		}
+		joined += copy(scratch[joined:n], part)
+	}
+	return scratch[:n], true
+}
+
+// scatter stores data, which must fit, at offset.
+func (b *buffers) scatter(offset uint32, data []byte) bool {
+	for len(data) > 0 {
+		part, ok := b.from(offset)
+		if !ok {
+			return false
+		}
+		n := copy(part, data)
+		data, offset = data[n:], offset+uint32(n)
+	}
+	return true
+}

@@ -1,0 +1,120 @@
+package qp
+
+import "sync"
+
+type recvWQE struct {
+	id      uint64
+	buffers buffers
+}
+
+// A RecvQueue holds posted receives, for one queue pair or shared by many. It
+// is safe for concurrent use, except that posting reads the buffers' regions
+// and so must not overlap their deregistration.
+type RecvQueue struct {
+	mu          sync.Mutex
+	pd          PD
+	ring        []recvWQE
+	head, count int
+	limit       int
+	onLimit     func()
+}
+
+// NewRecvQueue returns a queue with room for depth receives.
+func NewRecvQueue(pd PD, depth int) (*RecvQueue, error) {
+	if depth < 0 || depth > MaxQueueDepth {
+		return nil, invalid("receive queue depth %d; the range is 0 to %d", depth, MaxQueueDepth)
+	}
+	return &RecvQueue{pd: pd, ring: make([]recvWQE, depth)}, nil
+}
+
+// Post queues a receive. It keeps neither wr nor the slice More.
+func (r *RecvQueue) Post(wr *RecvWR) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.count == len(r.ring) {
+		return ErrQueueFull
+	}
+	i := r.head + r.count
+	if i >= len(r.ring) {
+		i -= len(r.ring)
+	}
+	w := &r.ring[i]
+	if err := w.buffers.set(wr.Local, wr.More, r.pd, true); err != nil {
+		return err
+	}
+	w.id = wr.ID
+	r.count++
+	return nil
+}
+
+// Len returns the number of receives waiting for a message.
+func (r *RecvQueue) Len() int {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.count
+}
+
+// SetLimit has notify called once, when a message leaves fewer than limit
+// receives in the queue. notify must not call the queue.
+func (r *RecvQueue) SetLimit(limit int, notify func()) error {
+	if limit < 0 || limit > len(r.ring) {
+		return invalid("limit %d; the range is 0 to the queue's depth, %d", limit, len(r.ring))
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.limit, r.onLimit = limit, notify
+	return nil
+}
+
+// take swaps the oldest receive with *w, which must be released.
+func (r *RecvQueue) take(w *recvWQE) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.count == 0 {
+		return false
+	}
+	*w, r.ring[r.head] = r.ring[r.head], *w
+	if r.head++; r.head == len(r.ring) {
+		r.head = 0
+	}
+	if r.count--; r.count < r.limit && r.onLimit != nil {
+		r.limit = 0
+		r.onLimit()
+	}
+	return true
+}
+
+// PostRecv queues a receive on the queue pair's own queue. In the error state
+// it completes at once as Flushed.
+func (q *QP) PostRecv(wr *RecvWR) error {
+	if q.config.SRQ != nil {
+		return invalid("the queue pair uses a shared receive queue; post there")
+	}
+	if q.state == Error {
+		q.complete(q.config.RecvCQ, Completion{ID: wr.ID, Op: OpRecv, Status: Flushed})
+		return nil
+	}
+	return q.rq.Post(wr)
+}
+
+// claimReceive makes sure that the responder holds a receive.
+func (q *QP) claimReceive() bool {
+	r := &q.resp
+	r.hasRecv = r.hasRecv || q.rq.take(&r.recv)
+	return r.hasRecv
+}
+
+// finishReceive completes the receive that the responder holds.
+func (q *QP) finishReceive(c Completion) {
+	r := &q.resp
+	r.recv.buffers.release()
+	r.hasRecv, c.ID = false, r.recv.id
+	q.complete(q.config.RecvCQ, c)
+}
+
+// flushReceives leaves a shared queue's receives to the other queue pairs.
+func (q *QP) flushReceives() {
+	for q.resp.hasRecv || q.config.SRQ == nil && q.claimReceive() {
+		q.finishReceive(Completion{Op: OpRecv, Status: Flushed})
+	}
+}

@@ -1,0 +1,180 @@
+package qp
+
+import (
+	"time"
+
+	"github.com/goroce/goroce/bth"
+)
+
+// A reply is the answer to a READ, atomic or FLUSH. It is kept after it is
+// sent, because a duplicate must be answered again and not executed again.
+type reply struct {
+	span
+	operation bth.Operation
+	answered  bool // it has been sent in full at least once
+	msn       bth.MSN
+	memory    bth.RETH
+	original  uint64
+
+	// What is being sent: the whole span or, in a replay, a part of it.
+	opening, next, stop seq
+	stopOffset          uint32 // where in memory that part ends
+}
+
+// replyRing holds the latest replies. Its indexes only grow.
+type replyRing struct {
+	ring       []reply
+	head, tail uint64
+	due        uint64 // the oldest with packets to send, or tail
+}
+
+func (r *replyRing) at(i uint64) *reply { return &r.ring[i&uint64(len(r.ring)-1)] }
+
+// makeRoom forgets the oldest reply if need be, which it may once the peer can
+// have seen it. The size is rounded up as rxe rounds its sending limit.
+func (r *replyRing) makeRoom(resources int) bool {
+	if r.ring == nil {
+		r.ring = make([]reply, ringSize(resources))
+	}
+	if int(r.tail-r.head) < len(r.ring) {
+		return true
+	}
+	if !r.at(r.head).answered {
+		return false
+	}
+	r.head++
+	r.skipSent()
+	return true
+}
+
+func (r *replyRing) add(answer reply) {
+	answer.opening, answer.next, answer.stop = answer.first, answer.first, answer.end
+	answer.stopOffset = answer.memory.Length
+	*r.at(r.tail) = answer
+	r.tail++
+}
+
+func (r *replyRing) skipSent() {
+	for r.due = max(r.due, r.head); r.due < r.tail && r.at(r.due).next == r.at(r.due).stop; {
+		r.due++
+	}
+}
+
+// abandonReplies gives up the replies not yet sent, and any ACK behind them.
+func (r *responder) abandonReplies() {
+	if r.replies.due < r.replies.tail {
+		r.replies.head, r.replies.due = r.replies.tail, r.replies.tail
+		r.ackDue, r.nakDue = false, 0
+	}
+}
+
+// replay answers a duplicate request from what is remembered. A READ may be
+// resumed from any packet boundary.
+func (q *QP) replay(p *bth.Packet, at seq) {
+	ring, asked := &q.resp.replies, namedMemory(p)
+	for i := ring.head; i < ring.tail; i++ {
+		r := ring.at(i)
+		if at < r.first || at >= r.end {
+			continue
+		}
+		offset := uint32(at-r.first) * uint32(q.attr.MTU)
+		sameMemory := asked.RKey == r.memory.RKey && asked.Addr == r.memory.Addr+uint64(offset)
+		if r.operation != p.Opcode.Operation() || asked.Length > r.memory.Length-offset || !sameMemory && asked.Length > 0 {
+			break
+		}
+		r.opening, r.next, r.stop, r.stopOffset = at, at, at+1, offset+asked.Length
+		if r.operation == bth.OpRead {
+			r.stop = at + seq(q.attr.MTU.Packets(asked.Length))
+		}
+		ring.due = min(ring.due, i)
+		q.note(repliesReplayed, p.PSN)
+		return
+	}
+	q.note(dropForgottenRequest, p.PSN)
+}
+
+// HasResponses reports whether SendResponses would do anything.
+func (q *QP) HasResponses() bool {
+	r := &q.resp
+	if r.replies.due < r.replies.tail {
+		return q.rate.pausedUntil == never || q.rate.cnpDue
+	}
+	return r.ackDue || r.nakDue != 0 || q.rate.cnpDue
+}
+
+// SendResponses emits at most budget packets for the responder, in PSN order,
+// and returns how many. One ACK covers all the requests received since the
+// last call.
+func (q *QP) SendResponses(now time.Duration, out *Output, budget int) int {
+	r := &q.resp
+	sent := 0
+	for ; sent < budget && q.HasResponses(); sent++ {
+		switch {
+		case q.rate.cnpDue:
+			q.sendCNP(out)
+		case r.replies.due < r.replies.tail:
+			q.sendReply(now, out, r.replies.at(r.replies.due))
+		case r.ackDue:
+			r.ackDue = false
+			q.sendAcknowledge(out, r.lastData.psn(), bth.ACK)
+		default:
+			q.sendAcknowledge(out, r.nakPSN, r.nakDue)
+			r.nakDue = 0
+		}
+	}
+	return sent
+}
+
+func (q *QP) sendAcknowledge(out *Output, psn bth.PSN, syndrome bth.Syndrome) {
+	switch {
+	case syndrome.IsRNR():
+		q.note(sentRNR, psn)
+	case syndrome == bth.NAKSequence:
+		q.note(sentSequenceNAK, psn)
+	case syndrome.IsNAK():
+		q.note(sentFatalNAK, psn)
+	}
+	q.begin(out, bth.RCAcknowledge, psn).AETH = bth.AETH{Syndrome: syndrome, MSN: q.resp.msn}
+	q.emit(out, nil)
+}
+
+// sendReply emits the next packet of r.
+func (q *QP) sendReply(now time.Duration, out *Output, r *reply) {
+	p := q.begin(out, bth.RCReadResponseOnly, r.next.psn())
+	p.AETH = bth.AETH{Syndrome: bth.ACK, MSN: r.msn}
+	switch r.operation {
+	case bth.OpRead:
+		mtu := uint32(q.attr.MTU)
+		offset := uint32(r.next-r.first) * mtu
+		var err error
+		p.Payload, err = q.remoteMemory(r.memory.RKey, r.memory.Addr+uint64(offset), min(mtu, r.stopOffset-offset), RemoteRead)
+		if err != nil {
+			q.refuseRead(out, r, err)
+			return
+		}
+		p.Opcode = segmentOpcode(OpRead, r.next == r.opening, r.next+1 == r.stop)
+	case bth.OpCompareSwap, bth.OpFetchAdd:
+		p.Opcode, p.Original = bth.RCAtomicAcknowledge, r.original
+	}
+	q.pace(now, p)
+	q.emit(out, nil)
+	if r.next++; r.next == r.stop {
+		r.answered = true
+		q.resp.replies.skipSent()
+	}
+}
+
+// refuseRead ends a READ whose key was withdrawn after it was accepted.
+func (q *QP) refuseRead(out *Output, r *reply, cause error) {
+	psn := r.next.psn()
+	q.sendAcknowledge(out, psn, bth.NAKRemoteAccess)
+	if r.answered {
+		// This may be a stray duplicate of a READ that ended well. Only the
+		// requester knows, so the connection's fate is left to it.
+		r.next = r.stop
+		q.resp.replies.skipSent()
+		return
+	}
+	q.resp.abandonReplies()
+	q.fail(accessDenied(bth.OpRead, r.memory, cause).err, QPAccessError)
+}

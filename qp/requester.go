@@ -1,0 +1,243 @@
+package qp
+
+import (
+	"time"
+
+	"github.com/goroce/goroce/bth"
+)
+
+// This file turns work requests into packets. acks.go takes the answers, and
+// recovery.go decides how much may be in flight and when to go back.
+
+// requester is the position in the stream of request PSNs:
+//
+//	unacked ≤ next ≤ highest
+type requester struct {
+	unacked seq
+	next    seq // falls back to unacked to retransmit
+	highest seq // one past the last ever sent
+
+	asked   seq // one past the last packet sent with AckReq
+	askedAt time.Duration
+
+	// awaited lists, oldest first, the requests that were sent and that only
+	// their own response completes.
+	awaited              []span
+	awaitedAt, awaitsLen int
+}
+
+// A span is the PSNs of one request packet's responses.
+type span struct{ first, end seq }
+
+func (r *requester) awaitedSpan(i int) *span {
+	return &r.awaited[(r.awaitedAt+i)&(len(r.awaited)-1)]
+}
+
+// HasRequests reports whether SendRequests would do anything.
+func (q *QP) HasRequests() bool {
+	s, r := &q.sq, &q.req
+	if s.next == s.tail || q.recovery.rnrUntil != never || q.rate.pausedUntil != never {
+		return false
+	}
+	w := s.at(s.next)
+	if w.status != Success {
+		return false
+	}
+	if s.next == s.started && (q.state != RTS || w.flags&Fence != 0 && r.awaitsLen > 0) {
+		return false
+	}
+	if q.config.Transport != bth.RC || w.op.isLocal() {
+		return true
+	}
+	inFlight, need := int(r.next-r.unacked), 1
+	if w.op.awaitsReply() {
+		if r.next == r.highest && r.awaitsLen >= int(q.attr.InitiatorDepth) {
+			return false
+		}
+		if !q.config.Textbook {
+			need = int(q.replyEnd(w) - r.next)
+		}
+	}
+	return inFlight == 0 || inFlight+need <= q.recovery.allowed()
+}
+
+// SendRequests emits request packets until they take up budget PSNs, or it has
+// to wait, and returns how many they took. A READ may overdraw the budget.
+func (q *QP) SendRequests(now time.Duration, out *Output, budget int) int {
+	s, r := &q.sq, &q.req
+	start := r.next
+	for int(r.next-start) < budget && q.HasRequests() {
+		w := s.at(s.next)
+		fresh := s.next == s.started
+		if fresh {
+			s.started++
+		}
+		switch {
+		case w.op.isLocal():
+			if fresh {
+				q.executeLocally(w)
+			}
+		case w.op.awaitsReply():
+			q.sendAwaited(now, out, w)
+		default:
+			q.sendData(now, out, w, start+seq(budget))
+		}
+		if r.next == w.end && w.status == Success {
+			s.next++
+		}
+	}
+	used := int(r.next - start)
+	if q.config.Transport != bth.RC {
+		r.unacked = r.next // nothing will acknowledge them
+	}
+	q.retire()
+	q.checkOverrun()
+	return used
+}
+
+func (q *QP) executeLocally(w *sendWQE) {
+	switch {
+	case w.op == OpBind && !q.bind(w.binding):
+		w.status = WindowBindError
+	case w.op == OpLocalInvalidate && q.invalidate(w.remote.RKey, false) != nil:
+		w.status = LocalOperationError
+	}
+}
+
+// dataOpcodes has each kind's first, middle, last and only opcode.
+var dataOpcodes = [...][4]bth.Opcode{
+	OpSend:           {bth.RCSendFirst, bth.RCSendMiddle, bth.RCSendLast, bth.RCSendOnly},
+	OpSendImm:        {bth.RCSendFirst, bth.RCSendMiddle, bth.RCSendLastImm, bth.RCSendOnlyImm},
+	OpSendInvalidate: {bth.RCSendFirst, bth.RCSendMiddle, bth.RCSendLastInvalidate, bth.RCSendOnlyInvalidate},
+	OpWrite:          {bth.RCWriteFirst, bth.RCWriteMiddle, bth.RCWriteLast, bth.RCWriteOnly},
+	OpWriteImm:       {bth.RCWriteFirst, bth.RCWriteMiddle, bth.RCWriteLastImm, bth.RCWriteOnlyImm},
+	OpRead: {
+		bth.RCReadResponseFirst, bth.RCReadResponseMiddle, bth.RCReadResponseLast, bth.RCReadResponseOnly,
+	},
+}
+
+func segmentOpcode(op Op, first, last bool) bth.Opcode {
+	switch {
+	case first && last:
+		return dataOpcodes[op][3]
+	case last:
+		return dataOpcodes[op][2]
+	case first:
+		return dataOpcodes[op][0]
+	}
+	return dataOpcodes[op][1]
+}
+
+// sendData segments a SEND or WRITE, from req.next up to stop at the most.
+func (q *QP) sendData(now time.Duration, out *Output, w *sendWQE, stop seq) {
+	r, transport, mtu := &q.req, q.config.Transport, uint32(q.attr.MTU)
+	switch transport {
+	case bth.RC:
+		stop = min(stop, r.unacked+seq(q.recovery.allowed()))
+	case bth.UD:
+		mtu = uint32(bth.MTU4096)
+	}
+	stop = min(stop, w.end)
+	for paused := false; r.next < stop && !paused; {
+		offset := uint32(r.next-w.first) * mtu
+		payload, ok := w.buffers.gather(offset, int(min(mtu, w.buffers.length-offset)), out.scratch[:])
+		if !ok {
+			w.status = LocalProtectionError
+			return
+		}
+		first, last := r.next == w.first, r.next+1 == w.end
+		p := q.begin(out, segmentOpcode(w.op, first, last).On(transport), r.next.psn())
+		p.Payload = payload
+		if first || last {
+			p.RETH, p.Imm, p.IETH = w.remote, w.imm, w.remote.RKey
+			p.Solicited = last && w.flags&Solicited != 0 && w.op != OpWrite
+		}
+		paused = q.pace(now, p)
+		switch transport {
+		case bth.RC:
+			p.AckReq = r.next+1 == stop || q.shouldAsk(now, paused)
+		case bth.UD:
+			p.DestQP, p.DETH = w.destQP, bth.DETH{QKey: w.qkey, SrcQP: q.config.QPN}
+			if w.qkey>>31 != 0 { // a controlled Q_Key stands for the queue pair's own
+				p.DETH.QKey = q.config.QKey
+			}
+		}
+		q.emit(out, w.to)
+		q.advance(now, r.next+1, p.AckReq)
+	}
+}
+
+// replyEnd returns the end of the span that the next request packet for w
+// asks for. A long READ goes out in pieces, because the responder answers each
+// in one burst that nothing else would limit.
+func (q *QP) replyEnd(w *sendWQE) seq {
+	r := &q.req
+	if r.next < r.highest {
+		// The responder replays only within the piece that it first saw.
+		for i := range r.awaitsLen {
+			if s := r.awaitedSpan(i); r.next < s.end {
+				return s.end
+			}
+		}
+	}
+	if q.config.Textbook {
+		return w.end
+	}
+	return min(w.end, r.next+seq(q.readPiece()))
+}
+
+// sendAwaited sends a READ, atomic or FLUSH request.
+func (q *QP) sendAwaited(now time.Duration, out *Output, w *sendWQE) {
+	r := &q.req
+	end := q.replyEnd(w)
+	p := q.begin(out, bth.RCReadRequest, r.next.psn())
+	p.AckReq, p.RETH = true, w.remote
+	p.AtomicETH = bth.AtomicETH{Addr: w.remote.Addr, RKey: w.remote.RKey, SwapAdd: w.swapAdd}
+	switch w.op {
+	case OpRead:
+		mtu := uint64(q.attr.MTU)
+		offset := uint64(r.next-w.first) * mtu
+		p.RETH.Addr += offset
+		p.RETH.Length = uint32(min(uint64(end-r.next)*mtu, uint64(w.remote.Length)-offset))
+		if w.remote.Length == 0 {
+			p.RETH.RKey = 0 // rxe 6.12 replays an empty READ only with this key
+		}
+	case OpCompareSwap:
+		p.Opcode, p.AtomicETH.Compare = bth.RCCompareSwap, w.compare
+	case OpFetchAdd:
+		p.Opcode = bth.RCFetchAdd
+	case OpFlush:
+		p.Opcode, p.FETH = bth.RCFlush, w.flush
+	case OpAtomicWrite:
+		var ok bool
+		if p.Payload, ok = w.buffers.gather(0, 8, out.scratch[:]); !ok {
+			w.status = LocalProtectionError
+			return
+		}
+		p.Opcode = bth.RCAtomicWrite
+	}
+	if r.next == r.highest {
+		if r.awaited == nil {
+			r.awaited = make([]span, ringSize(int(q.attr.InitiatorDepth)))
+		}
+		*r.awaitedSpan(r.awaitsLen) = span{r.next, end}
+		r.awaitsLen++
+	}
+	q.pace(now, p)
+	q.emit(out, nil)
+	q.advance(now, end, true)
+}
+
+// advance records that a packet which takes the PSNs up to end has left.
+func (q *QP) advance(now time.Duration, end seq, ackReq bool) {
+	r := &q.req
+	again := r.next < r.highest
+	if again {
+		q.note(retransmittedPackets, r.next.psn())
+	}
+	if ackReq {
+		r.asked, r.askedAt = end, now
+		q.startTimers(now, r.next, again)
+	}
+	r.next, r.highest = end, max(r.highest, end)
+}

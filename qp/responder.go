@@ -1,0 +1,225 @@
+package qp
+
+import (
+	"github.com/goroce/goroce/bth"
+)
+
+// This file checks incoming requests and carries out SENDs and WRITEs.
+// awaited.go has READ, the atomics and FLUSH; replies.go, all that is sent back.
+
+type responder struct {
+	expected    seq
+	lastData    seq // the latest SEND or WRITE packet; the only PSN that an ACK may name
+	msn         bth.MSN
+	established bool
+
+	// The message in progress.
+	operation bth.Operation // OpUnknown between messages
+	received  uint32
+	target    bth.RETH
+	recv      recvWQE
+	hasRecv   bool
+
+	ackDue bool
+	nakDue bth.Syndrome // zero if none
+	nakPSN bth.PSN
+	silent bool // a NAK has reported the gap; what follows it is dropped
+
+	replies replyRing
+}
+
+// A refusal is why a request was not carried out.
+type refusal struct {
+	syndrome bth.Syndrome
+	err      error
+}
+
+var (
+	accepted = refusal{}
+	notReady = refusal{syndrome: bth.RNRNAK(0)}
+)
+
+func invalidRequest(format string, args ...any) refusal {
+	return refusal{bth.NAKInvalidRequest, failed(RemoteInvalidRequest, format, args...)}
+}
+
+func accessDenied(op bth.Operation, m bth.RETH, cause error) refusal {
+	return refusal{bth.NAKRemoteAccess, failed(LocalAccessError,
+		"the peer's %v of %d bytes at %#x with key %v: %v", op, m.Length, m.Addr, m.RKey, cause)}
+}
+
+// receiveRequest is the RC responder: strictly in order, with no buffering.
+func (q *QP) receiveRequest(p *bth.Packet) {
+	r := &q.resp
+	if at := r.expected.near(p.PSN); at < r.expected {
+		q.receiveDuplicate(p, at)
+		return
+	} else if at > r.expected {
+		q.note(outOfSequenceRequest, p.PSN)
+		if !r.silent {
+			r.silent, r.nakDue, r.nakPSN = true, bth.NAKSequence, r.expected.psn()
+		}
+		return
+	}
+
+	switch refused := q.execute(p); {
+	case refused.syndrome == 0:
+		r.silent, r.nakDue = false, 0
+	case refused.syndrome.IsRNR():
+		r.silent, r.nakDue, r.nakPSN = true, bth.RNRNAK(q.attr.MinRNRTimer), p.PSN
+	default:
+		q.refuse(p.PSN, refused)
+	}
+}
+
+// refuse owes the peer a fatal NAK and fails the queue pair.
+func (q *QP) refuse(psn bth.PSN, refused refusal) {
+	q.resp.nakDue, q.resp.nakPSN = refused.syndrome, psn
+	event := QPFatal
+	switch refused.syndrome {
+	case bth.NAKInvalidRequest:
+		event = QPRequestError
+	case bth.NAKRemoteAccess:
+		event = QPAccessError
+	}
+	q.fail(refused.err, event)
+}
+
+func (q *QP) receiveDuplicate(p *bth.Packet, at seq) {
+	q.note(duplicateRequest, p.PSN)
+	switch op := p.Opcode.Operation(); {
+	case op != bth.OpSend && op != bth.OpWrite:
+		q.replay(p, at)
+	case at <= q.resp.lastData:
+		// Never "expected - 1": if that PSN is a READ's, rxe takes the ACK
+		// as the READ's success, without its data.
+		q.resp.ackDue = true
+	default:
+		q.note(dropForgottenRequest, p.PSN)
+	}
+}
+
+// execute carries out the expected packet, for RC and UC alike.
+func (q *QP) execute(p *bth.Packet) refusal {
+	r := &q.resp
+	op := p.Opcode.Operation()
+	if starts := p.Opcode.Starts(); starts && r.operation != bth.OpUnknown {
+		return invalidRequest("the peer sent %v inside a %v", p.Opcode, r.operation)
+	} else if !starts && r.operation != op {
+		return invalidRequest("the peer sent %v without that message's first packet", p.Opcode)
+	} else if starts {
+		r.received = 0
+	}
+
+	var refused refusal
+	switch {
+	case op != bth.OpSend && op != bth.OpWrite:
+		return q.executeAwaited(p)
+	case !q.fitsMTU(p):
+		return invalidRequest("the peer sent %v with %d bytes and %d of pad, but our path MTU is %d; both ends must use the same",
+			p.Opcode, len(p.Payload), p.PadCount, q.attr.MTU)
+	case op == bth.OpSend:
+		refused = q.executeSend(p)
+	default:
+		refused = q.executeWrite(p)
+	}
+	if refused.syndrome != 0 {
+		return refused
+	}
+	r.operation, r.lastData = op, r.expected
+	r.expected++
+	r.ackDue = r.ackDue || p.AckReq && q.config.Transport == bth.RC
+	if p.Opcode.Ends() {
+		r.operation, r.msn = bth.OpUnknown, r.msn.Next()
+	}
+	return accepted
+}
+
+// fitsMTU reports whether a payload has a length that its place allows.
+func (q *QP) fitsMTU(p *bth.Packet) bool {
+	n, mtu := len(p.Payload), int(q.attr.MTU)
+	if !p.Opcode.Ends() {
+		return n == mtu && p.PadCount == 0
+	}
+	return n <= mtu && (n > 0 || p.Opcode.Starts()) && p.PadCount == bth.PadFor(n)
+}
+
+func (q *QP) executeSend(p *bth.Packet) refusal {
+	r := &q.resp
+	if !q.claimReceive() {
+		return notReady
+	}
+	if room := r.recv.buffers.length; uint32(len(p.Payload)) > room-r.received {
+		q.finishReceive(Completion{Op: OpRecv, Status: LocalLengthError})
+		return refusal{bth.NAKInvalidRequest, failed(LocalLengthError,
+			"the peer's SEND is longer than the receive buffer of %d bytes", room)}
+	}
+	if !r.recv.buffers.scatter(r.received, p.Payload) {
+		q.finishReceive(Completion{Op: OpRecv, Status: LocalProtectionError})
+		return refusal{bth.NAKRemoteOperational, LocalProtectionError}
+	}
+	r.received += uint32(len(p.Payload))
+	if !p.Opcode.Ends() {
+		return accepted
+	}
+	c := receiveCompletion(OpRecv, p, r.received)
+	if p.Opcode.Has(bth.HasIETH) {
+		if err := q.invalidate(p.IETH, true); err != nil {
+			q.finishReceive(Completion{Op: OpRecv, Status: LocalAccessError})
+			return refusal{bth.NAKRemoteAccess, failed(LocalAccessError, "the peer's invalidation of key %v: %v", p.IETH, err)}
+		}
+		c.Invalidated, c.RKey = true, p.IETH
+	}
+	q.noteDone(sendsReceived, p.PSN, bth.RETH{Length: r.received})
+	return q.deliver(c)
+}
+
+// deliver completes a receive. A message whose completion is lost must not be
+// acknowledged.
+func (q *QP) deliver(c Completion) refusal {
+	if q.finishReceive(c); q.overran {
+		return refusal{bth.NAKRemoteOperational, errOverrun}
+	}
+	return accepted
+}
+
+func receiveCompletion(op Op, p *bth.Packet, length uint32) Completion {
+	c := Completion{Op: op, Length: int(length), Solicited: p.Solicited}
+	if p.Opcode.Has(bth.HasImmDt) {
+		c.HasImm, c.Imm = true, p.Imm
+	}
+	return c
+}
+
+func (q *QP) executeWrite(p *bth.Packet) refusal {
+	r := &q.resp
+	n, ends := uint32(len(p.Payload)), p.Opcode.Ends()
+	if p.Opcode.Starts() {
+		if q.attr.Deny&RemoteWrite != 0 {
+			return invalidRequest("the peer sent a WRITE, which this queue pair does not allow")
+		}
+		r.target = p.RETH
+	}
+	left := r.target.Length - r.received
+	if r.target.Length > bth.MaxMessage || ends && n != left || !ends && n >= left {
+		return invalidRequest("the peer sent %v with %d bytes when %d were left of its WRITE", p.Opcode, n, left)
+	}
+	// All that is left is checked, so a WRITE that would overrun writes nothing.
+	memory, err := q.remoteMemory(r.target.RKey, r.target.Addr+uint64(r.received), left, RemoteWrite)
+	if err != nil {
+		return accessDenied(bth.OpWrite, r.target, err)
+	}
+	withImm := p.Opcode.Has(bth.HasImmDt)
+	if withImm && !q.claimReceive() {
+		return notReady
+	}
+	copy(memory, p.Payload)
+	r.received += n
+	if ends {
+		q.noteDone(writesReceived, p.PSN, r.target)
+	}
+	if withImm {
+		return q.deliver(receiveCompletion(OpRecvWriteImm, p, r.received))
+	}
+	return accepted
+}
