@@ -1,9 +1,6 @@
 package transport
 
 import (
-	"cmp"
-	"encoding/binary"
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -22,8 +19,6 @@ const (
 
 	fabricVirtualMode = "virtual time"
 )
-
-var errForeignFabricRoute = errors.New("fabric: the packet's route was not made by this link")
 
 // A fabricLink is one port of a fabric, under the fabric's lock.
 type fabricLink struct {
@@ -95,76 +90,16 @@ func (l *fabricLink) Route(p Path) (Route, error) {
 	return &fabricRoute{l, p}, nil
 }
 
-// servedBy fills in a path's choices for a link that owns its addresses
-// outright, with no host's routing table to ask.
-func (p Path) servedBy(addrs []netip.Addr, port uint16) (Path, error) {
-	p.Dst, p.Src = fabricAddr(p.Dst), fabricAddr(p.Src)
-	if !p.Dst.IsValid() || p.Dst.IsUnspecified() {
-		return p, fmt.Errorf("%v is not a destination", p.Dst)
-	}
-	if !p.Src.IsValid() || p.Src.IsUnspecified() {
-		p.Src = netip.Addr{}
-		for _, addr := range slices.Backward(addrs) {
-			if addr.Is4() == p.Dst.Is4() && (!p.Src.IsValid() || addr.IsLinkLocalUnicast() == p.Dst.IsLinkLocalUnicast()) {
-				p.Src = addr
-			}
-		}
-	}
-	if !slices.Contains(addrs, p.Src) || p.Src.Is4() != p.Dst.Is4() {
-		return p, fmt.Errorf("no route to %v: the source must be an address of that family among the link's %v", p.Dst, addrs)
-	}
-	p.DstPort, p.SrcPort, p.HopLimit = cmp.Or(p.DstPort, port), cmp.Or(p.SrcPort, port), cmp.Or(p.HopLimit, 64)
-	return p, nil
-}
-
-// seal appends o's UDP payload to b, as sent along a filled-in path with the
-// given IPv4 ID.
-func (p *Path) seal(b []byte, o *Outgoing, id uint16) Datagram {
-	e := bth.Envelope{
-		Src: netip.AddrPortFrom(p.Src, p.SrcPort), Dst: netip.AddrPortFrom(p.Dst, p.DstPort),
-		TrafficClass: p.TrafficClass, HopLimit: p.HopLimit,
-	}
-	if p.Dst.Is4() {
-		e.ID = id
-	} else {
-		e.FlowLabel = p.FlowLabel & 0xFFFFF
-	}
-	b = o.appendUnsealed(b)
-	return Datagram{e, binary.LittleEndian.AppendUint32(b, e.ICRC(b)^o.SpoilICRC), o.SpoilICRC != 0 || len(b) < bth.BTHLen}
-}
-
-// fit says why o cannot be sent along the path, if it is too long.
-func (p *Path) fit(o *Outgoing, mtu int) error {
-	e := bth.Envelope{Dst: netip.AddrPortFrom(p.Dst, 0)}
-	if limit := min(mtu-e.HeaderLen(), MaxDatagram); o.payloadLen() > limit {
-		return fmt.Errorf("a UDP payload of %d bytes exceeds the %d that the link carries at MTU %d: lower the path MTU", o.payloadLen(), limit, mtu)
-	}
-	return nil
-}
-
 func (l *fabricLink) Join(group netip.Addr) error {
-	if !group.IsMulticast() {
-		return fmt.Errorf("fabric: %v is not a multicast group", group)
-	}
 	l.fabric.lock()
 	defer l.fabric.mu.Unlock()
-	l.groups[fabricAddr(group)]++
-	return nil
+	return joinCounted(l.groups, group)
 }
 
 func (l *fabricLink) Leave(group netip.Addr) error {
 	l.fabric.lock()
 	defer l.fabric.mu.Unlock()
-	group = fabricAddr(group)
-	if l.groups[group]--; l.groups[group] > 0 {
-		return nil
-	}
-	joined := l.groups[group] == 0
-	delete(l.groups, group)
-	if !joined {
-		return fmt.Errorf("fabric: the link has not joined %v", group)
-	}
-	return nil
+	return leaveCounted(l.groups, group)
 }
 
 func (l *fabricLink) Now() time.Duration { return l.fabric.Now() }
@@ -239,7 +174,7 @@ func (q *fabricQueue) Put(o *Outgoing) {
 		l.dropNoRoom++
 		return
 	}
-	err := errForeignFabricRoute
+	err := errForeignRouteHere
 	route, _ := o.Route.(*fabricRoute)
 	if route != nil && route.link == l {
 		err = route.path.fit(o, route.MTU())

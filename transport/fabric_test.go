@@ -109,7 +109,7 @@ func TestFabricRefusesWhatItCannotDo(t *testing.T) {
 	require.ErrorContains(t, err, "MTU 1500")
 	a.Put(&Outgoing{Route: b.out.Route})
 	_, err = a.Flush()
-	require.ErrorIs(t, err, errForeignFabricRoute)
+	require.ErrorIs(t, err, errForeignRouteHere)
 
 	a.out.Payload = nil
 	for n := range a.Room() + 1 {
