@@ -1,0 +1,211 @@
+package transport
+
+import (
+	"bytes"
+	"encoding/binary"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+	"testing/iotest"
+	"testing/synctest"
+	"time"
+
+	"github.com/google/gopacket"
+	"github.com/google/gopacket/layers"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/goroce/goroce/bth"
+)
+
+var (
+	simA6, simB6 = netip.MustParseAddr("2001:db8::1"), netip.MustParseAddr("2001:db8::2")
+	deviceMAC    = frameMAC{2, 0, 0, 0, 0, 2}
+)
+
+// await receives until it has count packets.
+func (h *simHost) await(t testing.TB, count int) (got []int) {
+	for deadline := h.Now() + 20*time.Second; len(got) < count; got = append(got, h.numbers()...) {
+		require.Less(t, h.Now(), deadline, "only %d of %d packets arrived", len(got), count)
+		require.NoError(t, h.Wait(deadline))
+	}
+	return got
+}
+
+func TestFrameLinksFindEachOtherAndReconnect(t *testing.T) {
+	dir, err := os.MkdirTemp("", "frames") // t.TempDir is too long for a socket on some systems
+	require.NoError(t, err)
+	defer os.RemoveAll(dir)
+	path := filepath.Join(dir, "s")
+	_, err = DialFrames(path, FrameConfig{Addrs: []netip.Addr{simB}})
+	require.ErrorContains(t, err, "start the simulator first")
+
+	server, err := ListenFrames(path, FrameConfig{Addrs: []netip.Addr{simA, simA6}})
+	require.NoError(t, err)
+	for _, pair := range [][2]netip.Addr{{simA, simB}, {simA6, simB6}} {
+		a := newSimHost(t, server, Path{Dst: pair[1]}, 4096)
+		a.send(3) // nobody is connected yet
+		client, err := DialFrames(path, FrameConfig{Addrs: pair[1:]})
+		require.NoError(t, err)
+		b := newSimHost(t, client, Path{Dst: pair[0]}, 0)
+		assert.Equal(t, []int{0, 1, 2}, b.await(t, 3))
+		b.send(2)
+		assert.Equal(t, []int{0, 1}, a.await(t, 2))
+		require.NoError(t, client.Close())
+	}
+	require.NoError(t, server.Close())
+	assert.ErrorIs(t, server.Queues()[0].Wait(Never), net.ErrClosed)
+	assert.NoFileExists(t, path)
+}
+
+// A handWire lets a test be the device.
+type handWire struct {
+	toLink, fromLink chan []byte
+	closed           chan struct{}
+}
+
+func (w *handWire) readFrame(buffer []byte) (int, error) {
+	select {
+	case frame := <-w.toLink:
+		return copy(buffer, frame), nil
+	case <-w.closed:
+		return 0, net.ErrClosed
+	}
+}
+
+func (w *handWire) writeFrame(frame []byte) error {
+	select {
+	case w.fromLink <- frame:
+		return nil
+	case <-w.closed:
+		return net.ErrClosed
+	}
+}
+
+func (w *handWire) Close() error {
+	close(w.closed)
+	return nil
+}
+
+func handLink(t testing.TB, config FrameConfig) (*frameLink, *handWire) {
+	wire := &handWire{make(chan []byte), make(chan []byte), make(chan struct{})}
+	config.Addrs = []netip.Addr{simA, simA6}
+	link, err := newFrameLink(config, "test", func() (frameWire, error) { return wire, nil })
+	require.NoError(t, err)
+	t.Cleanup(func() { link.Close() })
+	return link.(*frameLink), wire
+}
+
+func deviceFrame(l *frameLink, dst netip.AddrPort) []byte {
+	e := bth.Envelope{Src: netip.AddrPortFrom(simB, 50000), Dst: dst, HopLimit: 64}
+	return e.Append(slices.Concat(l.mac[:], deviceMAC[:], []byte{8, 0}), make([]byte, bth.BTHLen))
+}
+
+func TestFrameLinkWaitsForASlowDevice(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		link, wire := handLink(t, FrameConfig{})
+		a := newSimHost(t, link, Path{Dst: simB}, 0)
+		a.send(frameOutbox + 1)
+		time.Sleep(time.Hour)
+		assert.Zero(t, len(link.outbox), "questions must not pile up")
+		for range 2 {
+			asked := gopacket.NewPacket(<-wire.fromLink, layers.LinkTypeEthernet, gopacket.Default)
+			assert.Equal(t, simB.AsSlice(), asked.Layer(layers.LayerTypeARP).(*layers.ARP).DstProtAddress)
+		}
+
+		wire.toLink <- deviceFrame(link, netip.AddrPortFrom(simA, bth.UDPPort))
+		a.await(t, 1)
+		a.send(1)
+		pending, _ := a.Flush()
+		assert.True(t, pending)
+		for n := range frameOutbox {
+			frame := <-wire.fromLink
+			require.Len(t, frame, frameMinLen)
+			require.Equal(t, deviceMAC, frameMAC(frame))
+			require.EqualValues(t, n, binary.BigEndian.Uint32(frame[14+28+8:]))
+		}
+		assert.EqualValues(t, 1, link.Counters()["drop_tx_no_neighbour"])
+	})
+}
+
+func TestFrameLinkCountsWhatItDrops(t *testing.T) {
+	link, _ := handLink(t, FrameConfig{})
+	good := deviceFrame(link, netip.AddrPortFrom(simA, bth.UDPPort))
+	spoiled := func(at int) []byte {
+		frame := bytes.Clone(good)
+		frame[at] ^= 2
+		return frame
+	}
+	for counter, frames := range map[string][][]byte{
+		"drop_rx_malformed":    {good[:10], good[:len(good)-1]},
+		"drop_rx_not_ours":     {spoiled(5), deviceFrame(link, netip.AddrPortFrom(simC, bth.UDPPort))},
+		"drop_rx_not_roce":     {spoiled(12), deviceFrame(link, netip.AddrPortFrom(simA, 53))},
+		"drop_rx_bad_checksum": {spoiled(14 + 10), spoiled(14 + 26)},
+	} {
+		link.acceptLocked(frames...)
+		assert.EqualValues(t, 2, link.Counters()[counter], counter)
+	}
+	link.acceptLocked(append(bytes.Clone(good), "FCS?"...), spoiled(len(good)-1))
+	assert.Equal(t, []int{0, -1}, (&simHost{Queue: link}).numbers())
+}
+
+func (l *frameLink) acceptLocked(frames ...[]byte) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, frame := range frames {
+		l.accept(frame)
+	}
+}
+
+func TestFrameLinkStaysBoundedUnderAFlood(t *testing.T) {
+	link, _ := handLink(t, FrameConfig{})
+	from := netip.MustParseAddr("10.0.0.0")
+	for range frameBacklog + 100 {
+		from = from.Next()
+		link.acceptLocked(deviceFrame(link, netip.AddrPortFrom(simA, bth.UDPPort)))
+		request := link.arpFrame(arpRequest, from, frameMAC{}, simA)
+		copy(request, frameBroadcast[:])
+		link.acceptLocked(request)
+	}
+	assert.EqualValues(t, 100, link.Counters()["drop_rx_backlog"])
+	assert.NotZero(t, link.Counters()["drop_tx_no_room"])
+	assert.Equal(t, frameNeighbourLimit, len(link.neighbours))
+}
+
+func TestStreamFraming(t *testing.T) {
+	stream, buffer := iotest.OneByteReader(bytes.NewReader([]byte("\x00\x00\x00\x02hi\x02\x00\x00\x00"))), make([]byte, 16)
+	n, err := readStreamFrame(stream, buffer)
+	require.NoError(t, err)
+	assert.Equal(t, "hi", string(buffer[:n]))
+	_, err = readStreamFrame(stream, buffer)
+	assert.ErrorContains(t, err, "big-endian")
+}
+
+func FuzzFrameStream(f *testing.F) {
+	link, _ := handLink(f, FrameConfig{})
+	for _, frame := range [][]byte{
+		deviceFrame(link, netip.AddrPortFrom(simA, bth.UDPPort)),
+		link.arpFrame(arpRequest, simB, frameMAC{}, simA),
+		link.ndFrame(simB6, simA6, ndSolicitation, 0, simA6),
+	} {
+		copy(frame, link.mac[:])
+		f.Add(append(binary.BigEndian.AppendUint32(nil, uint32(len(frame))), frame...))
+	}
+	buffer := make([]byte, frameMaxLen)
+	f.Fuzz(func(t *testing.T, data []byte) {
+		for stream := io.Reader(bytes.NewReader(data)); ; {
+			n, err := readStreamFrame(stream, buffer)
+			if err != nil {
+				return
+			}
+			link.acceptLocked(buffer[:n:n])
+			for _, d := range link.Receive() {
+				require.Contains(t, link.config.Addrs, d.Dst.Addr())
+			}
+		}
+	})
+}
