@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
+	"strconv"
 	"sync"
 	"syscall"
 
@@ -150,5 +151,24 @@ func (ns *Namespace) Close() error {
 	}
 	ns.file = nil
 	close(ns.starter)
+	killTenants(file)
 	return file.Close()
+}
+
+// killTenants kills what the namespace's commands left running in it.
+func killTenants(namespace *os.File) {
+	ours, err := namespace.Stat()
+	if err != nil {
+		return
+	}
+	processes, _ := os.ReadDir("/proc")
+	for _, process := range processes {
+		pid, err := strconv.Atoi(process.Name())
+		if err != nil || pid == os.Getpid() {
+			continue
+		}
+		if theirs, err := os.Stat("/proc/" + process.Name() + "/ns/net"); err == nil && os.SameFile(ours, theirs) {
+			_ = unix.Kill(pid, unix.SIGKILL)
+		}
+	}
 }

@@ -1,0 +1,119 @@
+package lab
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"strconv"
+
+	"github.com/goroce/goroce/internal/steward"
+)
+
+// wakeScript makes a resumed guest one particular node. Its GID table takes
+// the addresses in the order that they are added. The last mount tells the
+// steward that /host is ready to be the root.
+const wakeScript = `
+	mac=$1 mtu=$2 ipv4=$3 ipv6=$4 name=$5
+	hostname "$name"
+	ip link set eth0 address "$mac" mtu "$mtu" up
+	ip addr add "$ipv4/24" dev eth0
+	ip addr add "$ipv6/64" dev eth0
+	mount -t 9p -o trans=virtio,ro,cache=loose,msize=512000 root /host
+	mount -t tmpfs tmpfs /host/run
+	mount -t tmpfs tmpfs /host/tmp
+	mkdir -p "/host$GOROCE_LAB"
+	mount -t 9p -o trans=virtio,cache=mmap,msize=512000 shared "/host$GOROCE_LAB"
+	mount -o rbind /sys /host/sys
+	mount -o rbind /dev /host/dev
+	mount -o rbind /proc /host/proc
+	chroot /host /usr/bin/rdma link add rxe0 type rxe netdev eth0`
+
+func (n *Node) boot(ctx context.Context, config Config) error {
+	m, err := n.resume(ctx, config)
+	if err == nil {
+		err = m.while(ctx, func() error { return n.wake(ctx, config.MTU) })
+	}
+	if err == nil {
+		err = n.serveRelay()
+	}
+	if err != nil {
+		return fmt.Errorf("starting Linux %s: %w", n.kernel, err)
+	}
+	return nil
+}
+
+func (n *Node) resume(ctx context.Context, config Config) (*machine, error) {
+	l := n.lab
+	image, err := n.kernel.image(ctx)
+	if err != nil {
+		return nil, err
+	}
+	state, err := os.Open(filepath.Join(image, "state"))
+	if err != nil {
+		return nil, err
+	}
+	defer state.Close()
+	files, netdev := []*os.File{state}, "tap,id=net,fd=5"
+	if config.FrameSocket != "" && n.number == 2 {
+		netdev = "stream,id=net,server=on,addr.type=unix,addr.path=" + escape(config.FrameSocket)
+		l.onClose(func() error { _ = os.Remove(config.FrameSocket); return nil })
+	} else {
+		var tap *os.File
+		if err := l.switchNS.Do(func() (err error) { tap, err = openTAP(portName(n.number)); return err }); err != nil {
+			return nil, err
+		}
+		defer tap.Close()
+		if err := l.plugIn(n.number, maxMTU); err != nil {
+			return nil, err
+		}
+		files = append(files, tap)
+	}
+	m, err := startMachine(l.switchNS, image, l.dir, []string{"-incoming", "fd:4", "-netdev", netdev}, files...)
+	if err != nil {
+		return nil, err
+	}
+	l.onClose(m.stop)
+	n.steward, n.console = steward.NewClient(m.channel), m.console
+	return m, nil
+}
+
+func (n *Node) wake(ctx context.Context, mtu int) error {
+	if err := n.steward.Wake(append(n.lab.environment(systemPath), "HOME=/tmp")); err != nil {
+		return err
+	}
+	p, err := n.Start(ctx, Command{Stdout: n.console, Stderr: n.console, Args: []string{
+		"/bin/sh", "-ec", wakeScript, "wake",
+		n.MAC().String(), strconv.Itoa(mtu), n.IPv4().String(), n.IPv6().String(), "rxe-" + string(n.kernel),
+	}})
+	if err != nil {
+		return err
+	}
+	return p.Wait()
+}
+
+// serveRelay lets other processes of root's, such as "roce lab guest" in a
+// shell on the host side, run commands in the guest.
+func (n *Node) serveRelay() error {
+	path := steward.RelayPath(n.lab.dir, int(n.number)-1)
+	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+		return err
+	}
+	listener, err := net.Listen("unix", path)
+	if err != nil {
+		return errors.Join(err, errors.New("if the path is too long for a socket, shorten GOROCE_LAB_CACHE"))
+	}
+	n.lab.onClose(listener.Close)
+	go func() {
+		for {
+			conn, err := listener.Accept()
+			if err != nil {
+				return
+			}
+			go n.steward.Relay(conn)
+		}
+	}()
+	return nil
+}

@@ -1,0 +1,166 @@
+package lab
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/goroce/goroce/internal/netns"
+	"github.com/goroce/goroce/internal/steward"
+)
+
+// initScript does what is the same in every guest.
+const initScript = `#!/bin/busybox sh
+/bin/busybox --install -s /bin
+mount -t proc proc /proc
+mount -t sysfs sys /sys
+mount -t devtmpfs dev /dev
+mkdir /dev/pts /dev/shm
+mount -t devpts pts /dev/pts
+ln -s /proc/self/fd /dev/fd
+ln -s fd/0 /dev/stdin; ln -s fd/1 /dev/stdout; ln -s fd/2 /dev/stderr
+for module in /modules/*; do insmod $module; done
+rm -r /modules
+echo 0 >/proc/sys/net/ipv6/conf/eth0/accept_dad
+echo 0 >/proc/sys/net/ipv6/conf/eth0/router_solicitations
+ip link set lo up
+until [ -e /dev/vport*p1 ]; do sleep 0.1; done
+exec /steward /dev/vport*p1
+`
+
+// image returns a folder with the kernel, its initrd, and the "state" of a
+// guest that has just booted from them. An emulated boot takes many seconds;
+// resuming from that state takes a fraction of one.
+func (k Kernel) image(ctx context.Context) (string, error) {
+	qemu, err := os.Stat(program(qemuProgram))
+	if err != nil {
+		return "", err
+	}
+	// The state holds the guest's measure of this processor's clock.
+	bootID, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	inputs := append([]string{
+		k.release(), initScript, steward.Source, kernelArguments, qemu.ModTime().UTC().String(), string(bootID),
+	}, hardware...)
+	return derived(ctx, "linux-"+string(k), inputs, func(draft string) error {
+		if err := k.makeInitrd(ctx, draft); err != nil {
+			return err
+		}
+		return saveBootedGuest(ctx, draft)
+	})
+}
+
+func (k Kernel) makeInitrd(ctx context.Context, dir string) error {
+	stewardPath, err := compile(ctx, "steward", steward.Source, "-static", "-lutil")
+	if err != nil {
+		return err
+	}
+	const script = `
+		cp "$1/vmlinuz" .
+		mkdir root; cd root
+		mkdir bin proc sys dev host
+		cp -r "$1/modules" "$2" .
+		cp /bin/busybox bin
+		printf %s "$3" >init; chmod +x init
+		find . | cpio -o -H newc --quiet >../initrd
+		cd ..; rm -r root`
+	_, err = run(ctx, dir, "sh", "-ec", script, "initrd", k.dir(), stewardPath, initScript)
+	return err
+}
+
+// saveBootedGuest must do so before the guest mounts a folder of ours, which
+// QEMU cannot save.
+func saveBootedGuest(ctx context.Context, dir string) error {
+	ns, err := netns.New()
+	if err != nil {
+		return fmt.Errorf("%w: %w", ErrNotReady, err)
+	}
+	defer ns.Close()
+	state, err := os.Create(filepath.Join(dir, "state"))
+	if err != nil {
+		return err
+	}
+	defer state.Close()
+	var listener net.Listener
+	if err := ns.Do(func() (err error) { listener, err = net.Listen("tcp", "127.0.0.1:0"); return err }); err != nil {
+		return err
+	}
+	defer listener.Close()
+	saved := make(chan error, 1)
+	go func() {
+		conn, err := listener.Accept()
+		if err == nil {
+			_, err = io.Copy(state, conn)
+			conn.Close()
+		}
+		saved <- err
+	}()
+	monitor, theirs, err := socketPair()
+	if err != nil {
+		return err
+	}
+	defer monitor.Close()
+	m, err := startMachine(ns, dir, dir, []string{
+		"-netdev", "hubport,id=net,hubid=0", "-chardev", "socket,id=monitor,fd=4", "-mon", "monitor,mode=control",
+	}, theirs)
+	theirs.Close()
+	if err != nil {
+		return err
+	}
+	defer m.stop() //nolint:errcheck // it cannot fail
+	return m.while(ctx, func() error {
+		if err := steward.AwaitBoot(m.channel); err != nil {
+			return fmt.Errorf("the guest did not boot: %w", err)
+		}
+		if err := migrate(monitor, "tcp:"+listener.Addr().String()); err != nil {
+			return err
+		}
+		return <-saved
+	})
+}
+
+// migrate has QEMU write the guest's state to uri, by its QMP protocol.
+func migrate(monitor io.ReadWriter, uri string) error {
+	answers := json.NewDecoder(monitor)
+	execute := func(command, arguments string) (status string, err error) {
+		if _, err := fmt.Fprintf(monitor, `{"execute":%q,"arguments":{%s}}`, command, arguments); err != nil {
+			return "", err
+		}
+		for { // past the greeting and events
+			var answer struct {
+				Return *struct{ Status string }
+				Error  *struct{ Desc string }
+			}
+			switch err := answers.Decode(&answer); {
+			case err != nil:
+				return "", err
+			case answer.Error != nil:
+				return "", fmt.Errorf("QEMU refused %s: %s", command, answer.Error.Desc)
+			case answer.Return != nil:
+				return answer.Return.Status, nil
+			}
+		}
+	}
+	for _, step := range [][2]string{
+		{"qmp_capabilities"},
+		{"migrate-set-parameters", `"max-bandwidth":100000000000,"downtime-limit":60000`},
+		{"migrate", fmt.Sprintf(`"uri":%q`, uri)},
+	} {
+		if _, err := execute(step[0], step[1]); err != nil {
+			return err
+		}
+	}
+	for ; ; time.Sleep(20 * time.Millisecond) {
+		switch status, err := execute("query-migrate", ""); {
+		case err != nil || status == "completed":
+			return err
+		case status == "failed":
+			return errors.New("QEMU could not save the guest; is the disk full?")
+		}
+	}
+}

@@ -1,0 +1,112 @@
+package lab
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+	"unicode"
+
+	"github.com/goroce/goroce/internal/netns"
+)
+
+const qemuProgram = "qemu-system-x86_64"
+
+// hardware is the same for a guest that is saved and for one that resumes.
+// It is always emulated: a /dev/kvm that opens may still fail to run a guest.
+// The plain CPU is emulated faster than one with vector extensions.
+var hardware = strings.Fields(`
+	-accel tcg -machine pc -cpu qemu64,+rdrand -m 1024 -nodefaults -no-user-config -display none -no-reboot
+	-serial stdio -global migration.announce-rounds=0
+	-chardev socket,id=steward,fd=3 -device virtio-serial-pci,max_ports=2 -device virtserialport,chardev=steward,nr=1
+	-fsdev local,id=root,path=/,security_model=none,readonly=on,multidevs=remap
+	-device virtio-9p-pci,fsdev=root,mount_tag=root -device virtio-9p-pci,fsdev=shared,mount_tag=shared
+	-device virtio-net-pci,netdev=net,rx_queue_size=1024,romfile=`)
+
+const kernelArguments = "console=ttyS0 quiet panic=-1 mitigations=off init_on_alloc=0 cryptomgr.notests tsc=reliable nowatchdog"
+
+// machine is a running QEMU.
+type machine struct {
+	channel *os.File // to the steward
+	console *tail
+	stop    func() error
+}
+
+// startMachine starts QEMU in ns, so that it dies with ns. It passes files
+// as descriptors 4 and up.
+func startMachine(ns *netns.Namespace, image, shared string, args []string, files ...*os.File) (*machine, error) {
+	ours, theirs, err := socketPair()
+	if err != nil {
+		return nil, err
+	}
+	defer theirs.Close()
+	m := &machine{channel: ours, console: &tail{}}
+	cmd := exec.Command(program(qemuProgram), slices.Concat(hardware, args, []string{
+		"-fsdev", "local,id=shared,security_model=none,path=" + escape(shared),
+		"-kernel", image + "/vmlinuz", "-initrd", image + "/initrd", "-append", kernelArguments,
+	})...)
+	cmd.Stdout, cmd.Stderr, cmd.ExtraFiles = m.console, m.console, append([]*os.File{theirs}, files...)
+	detach(cmd)
+	if err := ns.Start(cmd); err != nil {
+		return nil, errors.Join(err, ours.Close())
+	}
+	m.stop = sync.OnceValue(func() error {
+		_ = cmd.Process.Kill()
+		_ = cmd.Wait() // it has just been killed
+		ours.Close()
+		return nil
+	})
+	return m, nil
+}
+
+// while runs f, which waits on the machine, and stops the machine if ctx ends first.
+func (m *machine) while(ctx context.Context, f func() error) error {
+	ctx, cancel := context.WithTimeoutCause(ctx, bootLimit, errors.New("it took too long"))
+	defer cancel()
+	defer context.AfterFunc(ctx, func() { _ = m.stop() })()
+	err := f()
+	if err == nil {
+		return nil
+	}
+	_ = m.stop()
+	return fmt.Errorf("%w; the console ends:\n%s", cmp.Or(context.Cause(ctx), err), m.console)
+}
+
+// bootLimit is far more than a boot takes on a loaded machine.
+const bootLimit = 5 * time.Minute
+
+// escape protects a value in one of QEMU's comma-separated options.
+func escape(value string) string { return strings.ReplaceAll(value, ",", ",,") }
+
+// tail keeps the end of what is written to it.
+type tail struct {
+	mu   sync.Mutex
+	text []byte
+}
+
+func (t *tail) Write(p []byte) (int, error) {
+	const keep = 16 << 10
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.text = append(t.text, p...)
+	t.text = t.text[max(0, len(t.text)-keep):]
+	return len(p), nil
+}
+
+// String returns the text without control characters.
+func (t *tail) String() string {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return strings.Map(func(r rune) rune {
+		if unicode.IsControl(r) && r != '\n' {
+			return -1
+		}
+		return r
+	}, string(t.text))
+}
