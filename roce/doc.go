@@ -1,0 +1,34 @@
+// Package roce is RDMA over RoCEv2 in user space, wire-compatible with Linux
+// Soft-RoCE (rxe). It needs no privilege, kernel module or cgo.
+//
+// [Open] makes a [Device]. Most programs then dial or listen, and use the
+// blocking calls of the connection. Underneath are the verbs: a [PD] holds
+// memory regions ([MR]) and queue pairs ([QP]); work is posted to a QP, and
+// its completions are read from a [CQ].
+//
+// Everything here is safe for concurrent use. Closing a thing closes what
+// depends on it, so closing the device releases everything.
+//
+// # Memory
+//
+// A buffer belongs to the device from the moment its work request is posted
+// until the completion is read. For unsignalled work, that is the completion
+// of any later request on the same queue.
+//
+// A peer's WRITE or READ is a plain copy, made by whichever goroutine runs the
+// device at the time. It happens before any of these returns:
+//
+//   - a completion for a message that the peer sent afterwards on that queue
+//     pair (for a READ, sent after the READ had completed there);
+//   - [MR.Close], after which the memory is never touched again;
+//   - [MR.Do] and [MR.WaitUntil], which look at a region with the device
+//     stopped, and so are the way to watch memory that a peer is changing.
+//
+// A peer's atomics are also atomic towards package sync/atomic.
+//
+// # Who does the work
+//
+// Posting sends at once, on the caller's goroutine. Polling or waiting on a CQ
+// receives. A background goroutine for each of the link's queues serves peers
+// and timers while nobody polls, and an idle device uses no CPU.
+package roce

@@ -1,0 +1,62 @@
+package roce
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"sync/atomic"
+
+	"github.com/goroce/goroce/bth"
+	"github.com/goroce/goroce/internal/engine"
+	"github.com/goroce/goroce/qp"
+	"github.com/goroce/goroce/transport"
+)
+
+// deviceLog turns what the protocol reports into slog records.
+type deviceLog struct {
+	logger   *slog.Logger
+	policy   ICRCPolicy
+	badICRCs atomic.Uint64
+}
+
+func (l *deviceLog) note(n qp.Note) {
+	ctx, message, level := context.Background(), n.What.String(), slog.LevelDebug
+	if message == "qp_errors" {
+		level = slog.LevelWarn
+	}
+	if !l.logger.Enabled(ctx, level) {
+		return
+	}
+	attrs := []slog.Attr{slog.String("qpn", n.QPN.String()), slog.Int("psn", int(n.PSN))}
+	if n.Memory != (bth.RETH{}) {
+		attrs = append(attrs, slog.Int64("length", int64(n.Memory.Length)))
+	}
+	if n.Memory.Addr != 0 {
+		attrs = append(attrs, slog.String("addr", fmt.Sprintf("%#x", n.Memory.Addr)))
+	}
+	if n.Err != nil {
+		attrs = append(attrs, slog.String("error", n.Err.Error()))
+	}
+	l.logger.LogAttrs(ctx, level, message, attrs...)
+}
+
+func (l *deviceLog) drop(reason engine.Drop, d *transport.Datagram) {
+	ctx, level := context.Background(), slog.LevelDebug
+	if reason == engine.AcceptedBadICRC && l.policy == ICRCWarn {
+		// A peer that gets one wrong gets them all wrong, so warnings thin out.
+		if n := l.badICRCs.Add(1); n&(n-1) == 0 {
+			level = slog.LevelWarn
+		}
+	}
+	if !l.logger.Enabled(ctx, level) {
+		return
+	}
+	attrs := []slog.Attr{slog.String("from", d.Src.String()), slog.Int("bytes", len(d.Data))}
+	if len(d.Data) >= bth.BTHLen+bth.ICRCLen {
+		var p bth.Packet
+		_ = p.Decode(d.Data) // the BTH is filled in whatever else is wrong
+		attrs = append(attrs, slog.String("opcode", p.Opcode.String()),
+			slog.String("qpn", p.DestQP.String()), slog.Int("psn", int(p.PSN)))
+	}
+	l.logger.LogAttrs(ctx, level, reason.String(), attrs...)
+}
