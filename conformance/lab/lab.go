@@ -105,7 +105,7 @@ func Start(ctx context.Context, config Config) (*Lab, error) {
 	if err := config.Validate(); err != nil {
 		return nil, err
 	}
-	if err := check(config.Kernels); err != nil {
+	if err := Check(config.Kernels...); err != nil {
 		return nil, err
 	}
 	l := &Lab{}

@@ -7,6 +7,7 @@ import (
 	"io"
 	"math"
 	"os"
+	"os/exec"
 	"regexp"
 	"strconv"
 
@@ -38,6 +39,7 @@ func (l *Lab) makeNetwork(mtu int) error {
 	l.host, l.switchNS = &Node{lab: l, number: 1, ns: host}, namespaces[1]
 
 	steps := []func() error{
+		l.startSweeper,
 		func() error { return l.switchNS.Do(makeBridge) },
 		func() error {
 			// Segmented, or loss would hit whole GSO batches and captures show them.
@@ -53,6 +55,34 @@ func (l *Lab) makeNetwork(mtu int) error {
 			return fmt.Errorf("making the lab's network: %w", err)
 		}
 	}
+	return nil
+}
+
+// sweepScript waits for the end of its input, and then kills every other
+// process in its network namespace.
+const sweepScript = `read -r _
+	for process in /proc/[0-9]*; do
+		[ $process/ns/net -ef /proc/$$/ns/net ] && [ $process != /proc/$$ ] && kill -9 ${process#/proc/}
+	done`
+
+// startSweeper provides for this process being killed. The kernel then kills
+// its children, but not theirs, such as the stages of a shell's pipeline.
+func (l *Lab) startSweeper() error {
+	cmd := exec.Command("/bin/sh", "-c", sweepScript)
+	detach(cmd)
+	input, err := cmd.StdinPipe()
+	if err == nil {
+		err = l.Do(cmd.Start)
+	}
+	if err != nil {
+		return err
+	}
+	l.onClose(func() error {
+		_ = cmd.Process.Kill() // closing the namespace does its work
+		_ = cmd.Wait()
+		input.Close()
+		return nil
+	})
 	return nil
 }
 

@@ -69,7 +69,9 @@ func checkMachine() error {
 	return nil
 }
 
-func check(kernels []Kernel) error {
+// Check returns an error that matches [ErrNotReady] unless this machine is set
+// up for the given kernels.
+func Check(kernels ...Kernel) error {
 	if err := checkMachine(); err != nil {
 		return err
 	}

@@ -26,6 +26,13 @@ func New(t testing.TB, config lab.Config) *lab.Lab {
 	return l
 }
 
+// Need is for a test that starts a lab by other means.
+func Need(t testing.TB) {
+	t.Helper()
+	testenv.NeedTime(t)
+	need(t, lab.Check(lab.Kernels()...))
+}
+
 func need(t testing.TB, err error) {
 	t.Helper()
 	if errors.Is(err, lab.ErrNotReady) {
