@@ -1,0 +1,220 @@
+// Package hostnet asks the operating system about interfaces, addresses and
+// routes on behalf of a link, always in the network namespace in which the
+// link was opened.
+package hostnet
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+)
+
+// freshFor is how long an answer from the system is reused.
+const freshFor = 10 * time.Millisecond
+
+// An Interface is a network interface with its addresses, which have no zones.
+type Interface struct {
+	net.Interface
+	Prefixes []netip.Prefix
+}
+
+// Addrs returns the interface's addresses.
+func (i *Interface) Addrs() []netip.Addr {
+	addrs := make([]netip.Addr, len(i.Prefixes))
+	for n, p := range i.Prefixes {
+		addrs[n] = p.Addr()
+	}
+	return addrs
+}
+
+func (i *Interface) loopback() bool { return i.Flags&net.FlagLoopback != 0 }
+
+func (i *Interface) owns(addr netip.Addr) bool {
+	return i.loopback() && addr.IsLoopback() || slices.Contains(i.Addrs(), addr.WithZone(""))
+}
+
+// A Host is the part of the host's network that one link serves.
+type Host struct {
+	// Addr is the one address served, without zone. If unset, all are.
+	Addr netip.Addr
+	// Index is that of the interface that was named, or else of the one that
+	// has Addr, or else 0.
+	Index int
+
+	named bool // the interface was asked for, so routes must use it
+	ns    namespace
+
+	mu     sync.Mutex
+	listed time.Time
+	list   []Interface
+}
+
+// Open checks that the address and the interface, each optional, exist and
+// belong together.
+func Open(addr netip.Addr, name string) (*Host, error) {
+	h := &Host{named: name != ""}
+	if addr.IsMulticast() {
+		return nil, fmt.Errorf("local address %s is a multicast group: give a unicast address and join the group", addr)
+	}
+	if plain := addr.Unmap().WithZone(""); !plain.IsUnspecified() {
+		h.Addr = plain
+	}
+	if name == "" {
+		name = addr.Zone()
+	}
+	h.ns.open()
+	if err := h.locate(name); err != nil {
+		h.Close()
+		return nil, err
+	}
+	return h, nil
+}
+
+func (h *Host) locate(name string) error {
+	if name == "" && !h.Addr.IsValid() {
+		return nil
+	}
+	all, err := h.Interfaces()
+	if err != nil {
+		return err
+	}
+	if name != "" {
+		i, err := byName(all, name)
+		if err != nil {
+			return err
+		}
+		if h.Addr.IsValid() && !i.owns(h.Addr) && !h.Addr.IsLoopback() {
+			return fmt.Errorf("interface %s does not have the address %s; it has %v", i.Name, h.Addr, i.Addrs())
+		}
+		h.Index = i.Index
+	} else if h.Index = owner(all, h.Addr); h.Index == 0 {
+		return fmt.Errorf("no interface has the address %s: give one of this host's own", h.Addr)
+	}
+	return nil
+}
+
+func byName(all []Interface, name string) (*Interface, error) {
+	var names []string
+	for n := range all {
+		if all[n].Name == name || strconv.Itoa(all[n].Index) == name {
+			return &all[n], nil
+		}
+		names = append(names, all[n].Name)
+	}
+	return nil, fmt.Errorf("there is no interface %q; this host has %s", name, strings.Join(names, ", "))
+}
+
+// owner returns the index of the interface that has addr, or 0.
+func owner(all []Interface, addr netip.Addr) int {
+	for n := range all {
+		if all[n].owns(addr) {
+			return all[n].Index
+		}
+	}
+	return 0
+}
+
+// Do calls f in the host's network namespace.
+func (h *Host) Do(f func() error) error { return h.ns.do(f) }
+
+// Close lets go of the namespace.
+func (h *Host) Close() { h.ns.close() }
+
+// Interfaces lists the interfaces. The caller must not change the result.
+func (h *Host) Interfaces() ([]Interface, error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if time.Since(h.listed) < freshFor {
+		return h.list, nil
+	}
+	var list []Interface
+	err := h.Do(func() error {
+		all, err := net.Interfaces()
+		for _, i := range all {
+			addrs, _ := i.Addrs() // one that has just vanished has none
+			entry := Interface{Interface: i}
+			for _, a := range addrs {
+				if p, err := netip.ParsePrefix(a.String()); err == nil {
+					entry.Prefixes = append(entry.Prefixes, p)
+				}
+			}
+			list = append(list, entry)
+		}
+		return err
+	})
+	if err != nil {
+		return nil, fmt.Errorf("list interfaces: %w", err)
+	}
+	h.list, h.listed = list, time.Now()
+	return list, nil
+}
+
+// Interface returns the interface with the given index, or the zero value.
+func (h *Host) Interface(index int) Interface {
+	all, _ := h.Interfaces()
+	for _, i := range all {
+		if i.Index == index {
+			return i
+		}
+	}
+	return Interface{}
+}
+
+// Describe returns the interface and the addresses served. For a link that
+// serves the whole host, there is only the largest MTU to report.
+func (h *Host) Describe() (net.Interface, []netip.Addr) {
+	if h.Index == 0 {
+		var widest net.Interface
+		all, _ := h.Interfaces()
+		for _, i := range all {
+			if i.Flags&net.FlagUp != 0 {
+				widest.MTU = max(widest.MTU, i.MTU)
+			}
+		}
+		return widest, nil
+	}
+	i := h.Interface(h.Index)
+	i.HardwareAddr = slices.Clone(i.HardwareAddr)
+	if h.Addr.IsValid() {
+		return i.Interface, []netip.Addr{h.Addr}
+	}
+	return i.Interface, i.Addrs()
+}
+
+// GroupInterfaces returns the indexes of the interfaces on which to join a
+// multicast group.
+func (h *Host) GroupInterfaces(group netip.Addr) ([]int, error) {
+	if !group.IsMulticast() {
+		return nil, fmt.Errorf("%s is not a multicast address", group)
+	}
+	if h.Index != 0 {
+		return []int{h.Index}, nil
+	}
+	all, err := h.Interfaces()
+	if err != nil {
+		return nil, err
+	}
+	if group.Zone() != "" {
+		i, err := byName(all, group.Zone())
+		if err != nil {
+			return nil, err
+		}
+		return []int{i.Index}, nil
+	}
+	var indexes []int
+	for _, i := range all {
+		if i.Flags&net.FlagUp != 0 && i.Flags&(net.FlagMulticast|net.FlagLoopback) != 0 {
+			indexes = append(indexes, i.Index)
+		}
+	}
+	if len(indexes) == 0 {
+		return nil, errors.New("no interface that can do multicast is up")
+	}
+	return indexes, nil
+}

@@ -1,0 +1,243 @@
+// Package linktest holds the checks that every link on a real network must
+// pass, for the tests of packages transport and xdp.
+package linktest
+
+import (
+	"bytes"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/goroce/goroce/bth"
+	"github.com/goroce/goroce/transport"
+)
+
+// Patience is how long a test waits for what must happen.
+const Patience = 20 * time.Second
+
+// Route returns a route that must exist.
+func Route(t testing.TB, l transport.Link, p transport.Path) transport.Route {
+	t.Helper()
+	r, err := l.Route(p)
+	require.NoError(t, err)
+	return r
+}
+
+// Flush flushes until nothing is pending, and returns the last error.
+func Flush(t testing.TB, q transport.Queue) (last error) {
+	t.Helper()
+	for start := time.Now(); ; time.Sleep(time.Millisecond) {
+		pending, err := q.Flush()
+		if err != nil {
+			last = err
+		}
+		if !pending {
+			return last
+		}
+		require.Less(t, time.Since(start), Patience, "the queue never drained")
+	}
+}
+
+// Send sends packets with the given payload sizes on the link's first queue,
+// and returns them as the link says that they went.
+func Send(t testing.TB, l transport.Link, r transport.Route, sizes ...int) []transport.Datagram {
+	t.Helper()
+	q := l.Queues()[0]
+	var all []transport.Datagram
+	for i, size := range sizes {
+		if q.Room() == 0 {
+			require.NoError(t, Flush(t, q))
+		}
+		noise := make([]byte, bth.BTHLen+size)
+		_, _ = rand.NewChaCha8([32]byte{byte(i), byte(i >> 8), byte(size)}).Read(noise)
+		var sent transport.Datagram
+		o := transport.Outgoing{Route: r, Header: noise[:bth.BTHLen], Payload: noise[bth.BTHLen:], Pad: bth.PadFor(size), Sent: &sent}
+		q.Put(&o)
+		require.NotNil(t, sent.Data, "packet %d was not queued: %v", i, l.Counters())
+		require.True(t, bytes.Equal(append(noise, make([]byte, o.Pad)...), sent.Data[:len(sent.Data)-bth.ICRCLen]))
+		require.True(t, sent.Verify(sent.Data))
+		sent.Data = slices.Clone(sent.Data)
+		all = append(all, sent)
+	}
+	require.NoError(t, Flush(t, q))
+	return all
+}
+
+// Drain returns copies of the packets that have arrived on a queue.
+func Drain(q transport.Queue) (all []transport.Datagram) {
+	for batch := q.Receive(); len(batch) > 0; batch = q.Receive() {
+		for _, d := range batch {
+			d.Data = slices.Clone(d.Data)
+			all = append(all, d)
+		}
+	}
+	return all
+}
+
+// Receive returns the next n packets of a link.
+func Receive(t testing.TB, l transport.Link, n int) (all []transport.Datagram) {
+	t.Helper()
+	end := l.Now() + Patience
+	for {
+		for _, q := range l.Queues() {
+			all = append(all, Drain(q)...)
+		}
+		if len(all) >= n {
+			require.Equal(t, n, len(all), "too many packets")
+			return all
+		}
+		// With one queue, a lost wake-up shows as the whole wait.
+		deadline := end
+		if len(l.Queues()) > 1 {
+			deadline = l.Now() + time.Millisecond
+		}
+		require.NoError(t, l.Queues()[0].Wait(deadline))
+		if l.Now() >= end {
+			require.FailNow(t, "packets are missing", "got %d of %d: %v", len(all), n, l.Counters())
+		}
+	}
+}
+
+// Sizes are payload sizes up to a path MTU that make runs of every shape.
+func Sizes(mtu int) []int {
+	sizes := []int{0, 1, 2, 3, 4, 64, mtu, mtu - 1, mtu, 4, mtu}
+	sizes = append(sizes, slices.Repeat([]int{mtu}, 65536/mtu+2)...)
+	sizes = append(sizes, slices.Repeat([]int{64}, 130)...)
+	for size := mtu - 400; size < mtu; size += 28 {
+		sizes = append(sizes, size)
+	}
+	return sizes
+}
+
+// Exchange checks that packets sent along a path arrive as they were sent.
+func Exchange(t testing.TB, from, to transport.Link, p transport.Path, sizes ...int) {
+	t.Helper()
+	r := Route(t, from, p)
+	// A receiver that is not looking holds only so much.
+	for part := range slices.Chunk(sizes, max(to.Info().Backlog/4, 1)) {
+		sent := Send(t, from, r, part...)
+		for i, got := range Receive(t, to, len(sent)) {
+			want := sent[i]
+			if to.Info().Mode == "portable" { // it cannot see these
+				want.TrafficClass, want.HopLimit, want.FlowLabel = 0, 0, 0
+			}
+			if from.Info().Mode == "portable" {
+				want.FlowLabel = got.FlowLabel
+			}
+			require.Equal(t, want, got, "packet %d", i)
+			require.Equal(t, p.Dst.WithZone(""), got.Dst.Addr())
+			if p.HopLimit != 0 && to.Info().Mode != "portable" {
+				require.Equal(t, p.HopLimit, got.HopLimit)
+				require.Equal(t, p.TrafficClass, got.TrafficClass)
+			}
+		}
+	}
+}
+
+// Contract checks the promises of [transport.Link] on two links with one queue
+// each, and closes the second.
+func Contract(t *testing.T, from, to transport.Link, dst netip.Addr) {
+	path := transport.Path{Dst: dst, DstPort: to.Info().Port}
+	r := Route(t, from, path)
+	tx, rx := from.Queues()[0], to.Queues()[0]
+	header, payload := make([]byte, bth.BTHLen), make([]byte, 1024)
+
+	t.Run("packets arrive as sent", func(t *testing.T) {
+		Exchange(t, from, to, path, Sizes(1024)...)
+		marked := path
+		marked.TrafficClass, marked.HopLimit, marked.SrcPort, marked.FlowLabel = 0x68|bth.ECT0, 9, 50000, 0x12345
+		Exchange(t, from, to, marked, 0, 1024, 1024, 8)
+	})
+	t.Run("bad ICRCs are marked", func(t *testing.T) {
+		tx.Put(&transport.Outgoing{Route: r, Header: header, SpoilICRC: 1})
+		tx.Put(&transport.Outgoing{Route: r, Header: header})
+		tx.Put(&transport.Outgoing{Route: r, Header: header[:3]})
+		require.NoError(t, Flush(t, tx))
+		got := Receive(t, to, 3)
+		assert.Equal(t, []bool{true, false, true}, []bool{got[0].BadICRC, got[1].BadICRC, got[2].BadICRC})
+	})
+	t.Run("refusals are counted", func(t *testing.T) {
+		sent := transport.Datagram{Data: header}
+		tx.Put(&transport.Outgoing{Header: header, Sent: &sent})
+		assert.Nil(t, sent.Data)
+		tx.Put(&transport.Outgoing{Route: r, Payload: make([]byte, transport.MaxDatagram)})
+		n := 0
+		for ; tx.Room() > 0; n++ {
+			tx.Put(&transport.Outgoing{Route: r, Header: header})
+		}
+		tx.Put(&transport.Outgoing{Route: r, Header: header})
+		require.NoError(t, Flush(t, tx))
+		Receive(t, to, n)
+		for _, name := range []string{"drop_tx_bad_route", "drop_tx_too_big", "drop_tx_no_room"} {
+			assert.EqualValues(t, 1, from.Counters()[name], name)
+		}
+		_, err := from.Route(transport.Path{})
+		assert.Error(t, err)
+		_, err = from.Route(transport.Path{Dst: netip.IPv6Loopback(), Src: netip.MustParseAddr("127.0.0.1")})
+		assert.Error(t, err)
+	})
+	t.Run("the data path does not allocate", func(t *testing.T) {
+		o := &transport.Outgoing{Route: r, Header: header, Payload: payload}
+		end, lost := to.Now()+Patience, false
+		allocs := testing.AllocsPerRun(50, func() {
+			for range 8 {
+				tx.Put(o)
+			}
+			for n := 0; n < 8 && !lost; lost = to.Now() > end {
+				_, _ = tx.Flush()
+				_ = rx.Wait(to.Now() + 50*time.Microsecond)
+				n += len(rx.Receive())
+			}
+			_ = rx.Wait(to.Now() + 50*time.Microsecond)
+		})
+		require.False(t, lost)
+		assert.Zero(t, allocs)
+	})
+	t.Run("waits end", func(t *testing.T) { waits(t, to, func() { Send(t, from, r, 4) }) })
+}
+
+func waits(t *testing.T, l transport.Link, send func()) {
+	q := l.Queues()[0]
+	// A wait may end early, but an idle queue must not spin.
+	waits := 0
+	for deadline := l.Now() + 20*time.Millisecond; l.Now() < deadline; waits++ {
+		require.NoError(t, q.Wait(deadline))
+	}
+	assert.Less(t, waits, 10)
+
+	start := l.Now()
+	q.Wake()
+	require.NoError(t, q.Wait(start+Patience))
+	var others sync.WaitGroup
+	for _, end := range []func(){q.Wake, send} {
+		others.Go(func() {
+			time.Sleep(5 * time.Millisecond)
+			end()
+		})
+		require.NoError(t, q.Wait(start+Patience))
+		others.Wait()
+	}
+	Receive(t, l, 1)
+	assert.Less(t, l.Now()-start, Patience)
+
+	others.Go(func() {
+		time.Sleep(5 * time.Millisecond)
+		assert.NoError(t, l.Close())
+	})
+	err := q.Wait(transport.Never)
+	for err == nil {
+		err = q.Wait(transport.Never)
+	}
+	others.Wait()
+	assert.ErrorIs(t, err, net.ErrClosed)
+	q.Wake()
+	assert.ErrorIs(t, q.Wait(0), net.ErrClosed)
+	assert.NotZero(t, l.Counters()["rx_packets"])
+}

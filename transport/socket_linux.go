@@ -1,0 +1,200 @@
+package transport
+
+import (
+	"encoding/binary"
+	"fmt"
+	"net/netip"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goroce/goroce/bth"
+)
+
+const (
+	// socketBuffer is what each socket asks for in each direction.
+	socketBuffer = 4 << 20
+	// packetCharge is what the kernel charges a socket for a packet with 1 KiB
+	// of payload: a 2 KiB allocation and its bookkeeping.
+	packetCharge = 2304
+	// txBatch is how many packets a queue takes between flushes.
+	txBatch = 256
+)
+
+// A sockopt is an integer socket option.
+type sockopt struct{ level, name, value int }
+
+func setOptions(fd int, options ...sockopt) error {
+	for _, o := range options {
+		if err := unix.SetsockoptInt(fd, o.level, o.name, o.value); err != nil {
+			return fmt.Errorf("set socket option %d at level %d: %w", o.name, o.level, err)
+		}
+	}
+	return nil
+}
+
+// growBuffers enlarges a socket's buffers as far as the caller may, and returns
+// the backlog that results.
+func growBuffers(fd int) int {
+	for _, names := range [][2]int{{unix.SO_RCVBUFFORCE, unix.SO_RCVBUF}, {unix.SO_SNDBUFFORCE, unix.SO_SNDBUF}} {
+		if unix.SetsockoptInt(fd, unix.SOL_SOCKET, names[0], socketBuffer) != nil {
+			_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, names[1], socketBuffer) // the kernel caps it silently
+		}
+	}
+	size, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF)
+	// Up to a quarter stays charged for packets that have been read.
+	return max(size/4*3/packetCharge, 1)
+}
+
+// kernelDrops returns how often the kernel has dropped what came for a socket.
+func kernelDrops(fd int) uint64 {
+	// Package unix has no call for SO_MEMINFO; this one reads enough words.
+	info, err := unix.GetsockoptTCPInfo(fd, unix.SOL_SOCKET, unix.SO_MEMINFO)
+	if err != nil {
+		return 0
+	}
+	return uint64((*[unix.SK_MEMINFO_VARS]uint32)(unsafe.Pointer(info))[unix.SK_MEMINFO_DROPS])
+}
+
+// mmsghdr is the kernel's struct of that name.
+type mmsghdr struct {
+	unix.Msghdr
+	n uint32
+}
+
+// transfer calls sendmmsg or recvmmsg. The socket never blocks, so the call
+// bypasses the scheduler.
+func transfer(call uintptr, fd int, msgs []mmsghdr) (int, unix.Errno) {
+	n, _, errno := unix.RawSyscall6(call, uintptr(fd), uintptr(unsafe.Pointer(&msgs[0])), uintptr(len(msgs)), 0, 0, 0)
+	if errno != 0 {
+		return 0, errno
+	}
+	return int(n), 0
+}
+
+// A sockaddr holds a sockaddr_in or a sockaddr_in6.
+type sockaddr [unix.SizeofSockaddrInet6]byte
+
+func makeSockaddr(addr netip.Addr, port uint16, index int) (s sockaddr) {
+	binary.BigEndian.PutUint16(s[2:], port)
+	if addr.Is4() {
+		binary.NativeEndian.PutUint16(s[:], unix.AF_INET)
+		copy(s[4:], addr.AsSlice())
+	} else {
+		binary.NativeEndian.PutUint16(s[:], unix.AF_INET6)
+		copy(s[8:], addr.AsSlice())
+		binary.NativeEndian.PutUint32(s[24:], uint32(index))
+	}
+	return s
+}
+
+func (s *sockaddr) addrPort() netip.AddrPort {
+	port := binary.BigEndian.Uint16(s[2:])
+	if binary.NativeEndian.Uint16(s[:]) == unix.AF_INET {
+		return netip.AddrPortFrom(netip.AddrFrom4([4]byte(s[4:])), port)
+	}
+	return netip.AddrPortFrom(netip.AddrFrom16([16]byte(s[8:])).Unmap(), port)
+}
+
+// A controlBuffer has aligned room for the control messages of one datagram.
+type controlBuffer struct {
+	_     [0]uintptr
+	bytes [192]byte
+}
+
+// appendControl appends a control message to b, which must be aligned.
+func appendControl(b []byte, level, kind int32, data []byte) []byte {
+	start := len(b)
+	b = b[:start+unix.CmsgSpace(len(data))]
+	h := (*unix.Cmsghdr)(unsafe.Pointer(&b[start]))
+	h.Level, h.Type = level, kind
+	h.SetLen(unix.CmsgLen(len(data)))
+	copy(b[start+unix.CmsgLen(0):], data)
+	return b
+}
+
+func nativeInt(v int) []byte { return binary.NativeEndian.AppendUint32(nil, uint32(v)) }
+
+// appendPacketInfo appends the control message that chooses a packet's source
+// address and, unless index is 0, its interface.
+func appendPacketInfo(b []byte, src netip.Addr, index int) []byte {
+	if src.Is4() {
+		return appendControl(b, unix.SOL_IP, unix.IP_PKTINFO, append(append(nativeInt(index), src.AsSlice()...), 0, 0, 0, 0))
+	}
+	return appendControl(b, unix.SOL_IPV6, unix.IPV6_PKTINFO, append(src.AsSlice(), nativeInt(index)...))
+}
+
+// readControl fills e from the kernel's control messages, keeping the port of
+// e.Dst. It returns the size of the packets in a coalesced datagram, or 0.
+func readControl(b []byte, e *bth.Envelope) (segment int) {
+	for len(b) >= unix.CmsgSpace(1) {
+		h := (*unix.Cmsghdr)(unsafe.Pointer(&b[0]))
+		data := b[unix.CmsgLen(0):h.Len]
+		switch h.Level<<16 | h.Type {
+		case unix.SOL_IP<<16 | unix.IP_TOS:
+			e.TrafficClass = bth.TrafficClass(data[0])
+		case unix.SOL_IPV6<<16 | unix.IPV6_TCLASS:
+			e.TrafficClass = bth.TrafficClass(binary.NativeEndian.Uint32(data))
+		case unix.SOL_IP<<16 | unix.IP_TTL, unix.SOL_IPV6<<16 | unix.IPV6_HOPLIMIT:
+			e.HopLimit = uint8(binary.NativeEndian.Uint32(data))
+		case unix.SOL_IPV6<<16 | ipv6FlowInfo:
+			e.FlowLabel = binary.BigEndian.Uint32(data) & 0xFFFFF
+		case unix.SOL_IP<<16 | unix.IP_PKTINFO:
+			e.Dst = netip.AddrPortFrom(netip.AddrFrom4([4]byte(data[8:])), e.Dst.Port())
+		case unix.SOL_IPV6<<16 | unix.IPV6_PKTINFO:
+			e.Dst = netip.AddrPortFrom(netip.AddrFrom16([16]byte(data)).Unmap(), e.Dst.Port())
+		case unix.SOL_UDP<<16 | unix.UDP_GRO:
+			segment = int(binary.NativeEndian.Uint32(data))
+		}
+		b = b[min(unix.CmsgSpace(len(data)), len(b)):]
+	}
+	return segment
+}
+
+// ipv6FlowInfo is IPV6_FLOWINFO, which package unix lacks.
+const ipv6FlowInfo = 11
+
+// An inbox is the memory that recvmmsg fills.
+type inbox struct {
+	msgs  []mmsghdr
+	slots []inboxSlot
+}
+
+type inboxSlot struct {
+	control controlBuffer
+	iov     unix.Iovec
+	name    sockaddr
+	data    []byte
+}
+
+func newInbox(slots, size int) inbox {
+	in := inbox{make([]mmsghdr, slots), make([]inboxSlot, slots)}
+	// An odd number of cache lines apart, short packets do not evict each other.
+	stride := (size+63)&^63 | 64
+	memory := make([]byte, slots*stride)
+	for i := range in.slots {
+		s, m := &in.slots[i], &in.msgs[i]
+		s.data = memory[i*stride:][:size]
+		s.iov.Base = &s.data[0]
+		s.iov.SetLen(size)
+		m.Name, m.Iov, m.Control = &s.name[0], &s.iov, &s.control.bytes[0]
+		m.SetIovlen(1)
+		in.reset(i)
+	}
+	return in
+}
+
+func (in *inbox) reset(i int) {
+	in.msgs[i].Namelen = unix.SizeofSockaddrInet6
+	in.msgs[i].SetControllen(len(in.slots[i].control.bytes))
+}
+
+// take returns the bytes in slot i, fills e with what the kernel says of them,
+// and readies the slot for the next call.
+func (in *inbox) take(i int, e *bth.Envelope) (data []byte, segment int) {
+	s, m := &in.slots[i], &in.msgs[i]
+	e.Src = s.name.addrPort()
+	segment = readControl(s.control.bytes[:m.Controllen], e)
+	in.reset(i)
+	return s.data[:m.n], segment
+}

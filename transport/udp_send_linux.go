@@ -1,0 +1,223 @@
+package transport
+
+import (
+	"encoding/binary"
+	"unique"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goroce/goroce/bth"
+)
+
+const (
+	// maxSegments is the most packets in one segmented send, and oldSegments
+	// the most that older kernels take.
+	maxSegments = 128
+	oldSegments = 64
+	// maxRunBytes keeps a run, with Ethernet, IPv6 and UDP headers, under the
+	// 64 KiB at which the kernel would split it before the driver.
+	maxRunBytes = 1<<16 - 1 - 18 - 40 - 8
+)
+
+// A udpTarget is a route as sendmsg wants it.
+type udpTarget struct {
+	name    sockaddr
+	control string
+}
+
+type udpRoute struct {
+	hostRoute
+	link *udpLink
+	// target is shared by equal routes, so that the packets of many queue
+	// pairs can make one run.
+	target unique.Handle[udpTarget]
+}
+
+func (l *udpLink) Route(p Path) (Route, error) {
+	p.SrcPort, p.FlowLabel = l.port, 0
+	r, err := l.route(p)
+	if err != nil {
+		return nil, err
+	}
+	// Control messages cost time, so the socket's own settings are left out.
+	control := new(controlBuffer).bytes[:0]
+	if !l.host.Addr.IsValid() || r.Index != 0 {
+		control = appendPacketInfo(control, r.Src, r.Index)
+	}
+	level, class, hops := int32(unix.SOL_IP), int32(unix.IP_TOS), int32(unix.IP_TTL)
+	if r.Dst.Is6() {
+		level, class, hops = unix.SOL_IPV6, unix.IPV6_TCLASS, unix.IPV6_HOPLIMIT
+	}
+	if r.path.TrafficClass != 0 {
+		control = appendControl(control, level, class, nativeInt(int(r.path.TrafficClass)))
+	}
+	if r.path.HopLimit != defaultHopLimit {
+		control = appendControl(control, level, hops, nativeInt(int(r.path.HopLimit)))
+	}
+	target := udpTarget{makeSockaddr(r.Dst, r.path.DstPort, r.Index), string(control)}
+	return &udpRoute{r, l, unique.Make(target)}, nil
+}
+
+// A run is packets that go to the kernel as one datagram, for it to segment:
+// they have one target and, but for a shorter last one, one size.
+type run struct {
+	route      *udpRoute
+	start, end int // in the buffer
+	size       int
+	packets    int
+	firstID    uint16 // the ID for which the first packet's ICRC was computed
+
+	control controlBuffer
+	name    sockaddr
+	iov     unix.Iovec
+}
+
+// udpSender is the sending half of a udpQueue.
+type udpSender struct {
+	buffer []byte
+	used   int // bytes of the buffer
+	queued int // packets put since the buffer was last empty
+	runs   []run
+	msgs   []mmsghdr // one for each run
+	next   int       // the first run not yet sent
+	open   *run      // the last run, while it can grow
+}
+
+func (s *udpSender) init() {
+	s.buffer, s.runs, s.msgs = make([]byte, txBatch*MaxDatagram), make([]run, 0, txBatch), make([]mmsghdr, txBatch)
+}
+
+func (q *udpQueue) Room() int { return txBatch - q.queued }
+
+func (q *udpQueue) Put(o *Outgoing) {
+	route, _ := o.Route.(*udpRoute)
+	n := udpPayloadLen(o)
+	if own := route != nil && route.link == q.link; !own || n > MaxDatagram || q.queued == txBatch {
+		q.refuse(o, own)
+		return
+	}
+	r := q.open
+	if r == nil || r.route.target != route.target || n > r.size || r.end-r.start+n > maxRunBytes || r.packets >= int(q.link.segments.Load()) {
+		q.runs = q.runs[:len(q.runs)+1]
+		r = &q.runs[len(q.runs)-1]
+		r.route, r.start, r.size, r.packets, r.firstID = route, q.used, n, 0, 0
+		q.open = r
+	} else if n < r.size {
+		q.open = nil
+	}
+	id := uint16(r.packets)
+	data := q.buffer[q.used : q.used+n]
+	route.flow.Seed(n, id).Build(data, o.Header, o.Payload, o.SpoilICRC)
+	q.used += n
+	q.queued++
+	r.end = q.used
+	r.packets++
+	if o.Sent != nil {
+		route.report(o, data, id)
+	}
+}
+
+func (q *udpQueue) Flush() (pending bool, err error) {
+	if q.queued == 0 {
+		return false, nil
+	}
+	q.open = nil
+	for i := q.next; i < len(q.runs); i++ {
+		q.describe(&q.msgs[i], &q.runs[i], q.runs[i].packets)
+	}
+	for q.next < len(q.runs) {
+		r := &q.runs[q.next]
+		errno := unix.EINVAL // a run that has begun to go in pieces ends that way
+		if r.firstID == 0 {
+			errno = q.sendRuns()
+		}
+		if r.firstID != 0 || r.packets > 1 && (errno == unix.EINVAL || errno == unix.EIO || errno == unix.EMSGSIZE) {
+			errno = q.sendPieces(r, errno)
+		}
+		switch errno {
+		case 0, unix.EINTR:
+		case unix.EAGAIN:
+			q.pushedBack.Add(1)
+			return true, err
+		default:
+			err = q.failed(&r.route.hostRoute, r.packets, r.size, errno)
+			q.next++
+		}
+	}
+	q.runs, q.next, q.used, q.queued = q.runs[:0], 0, 0, 0
+	return false, err
+}
+
+// describe makes m send the first packets of a run.
+func (q *udpQueue) describe(m *mmsghdr, r *run, packets int) {
+	target := r.route.target.Value()
+	control := append(r.control.bytes[:0], target.control...)
+	if packets > 1 {
+		var size [2]byte
+		binary.NativeEndian.PutUint16(size[:], uint16(r.size))
+		control = appendControl(control, unix.SOL_UDP, unix.UDP_SEGMENT, size[:])
+	}
+	r.name, r.iov.Base = target.name, &q.buffer[r.start]
+	r.iov.SetLen(min(r.end-r.start, packets*r.size))
+	m.Name, m.Namelen, m.Iov, m.Control = &r.name[0], uint32(len(r.name)), &r.iov, &r.control.bytes[0]
+	m.SetIovlen(1)
+	m.SetControllen(len(control))
+}
+
+// sendRuns sends as many runs as the kernel takes. An error is the first's.
+func (q *udpQueue) sendRuns() unix.Errno {
+	q.sendCalls.Add(1)
+	msgs := q.msgs[q.next:len(q.runs)]
+	n, errno := 1, unix.Errno(0)
+	if m := &msgs[0]; len(msgs) == 1 && m.Controllen == 0 {
+		// A lone packet is a matter of latency, and sendto has less to read.
+		_, _, errno = unix.RawSyscall6(unix.SYS_SENDTO, uintptr(q.fd), uintptr(unsafe.Pointer(m.Iov.Base)), uintptr(m.Iov.Len),
+			0, uintptr(unsafe.Pointer(m.Name)), uintptr(m.Namelen))
+	} else {
+		n, errno = transfer(unix.SYS_SENDMMSG, q.fd, msgs)
+	}
+	if errno != 0 {
+		return errno
+	}
+	packets := 0
+	for ; n > 0; n-- {
+		packets += q.runs[q.next].packets
+		q.next++
+	}
+	q.sent.Add(uint64(packets))
+	return 0
+}
+
+// sendPieces sends, a packet at a time, a run that the kernel refused with
+// the given error. If that works, segmentation was at fault and is cut back.
+func (q *udpQueue) sendPieces(r *run, refusal unix.Errno) unix.Errno {
+	for r.packets > 0 {
+		data := q.buffer[r.start:min(r.start+r.size, r.end)]
+		place := data[len(data)-bth.ICRCLen:]
+		// Alone, the packet gets ID 0. A spoiled ICRC stays spoiled.
+		before := binary.LittleEndian.Uint32(place)
+		spoil := r.route.flow.Seed(len(data), r.firstID).Residue(data)
+		binary.LittleEndian.PutUint32(place, r.route.flow.Seed(len(data), 0).Sum(data)^spoil)
+		q.describe(&q.msgs[q.next], r, 1)
+		q.sendCalls.Add(1)
+		if _, errno := transfer(unix.SYS_SENDMMSG, q.fd, q.msgs[q.next:q.next+1]); errno != 0 {
+			binary.LittleEndian.PutUint32(place, before)
+			q.describe(&q.msgs[q.next], r, r.packets)
+			return errno
+		}
+		if r.firstID == 0 {
+			if refusal == unix.EINVAL && r.packets > oldSegments {
+				q.link.segments.CompareAndSwap(maxSegments, oldSegments)
+			} else {
+				q.link.segments.Store(1)
+			}
+		}
+		q.sent.Add(1)
+		r.start += len(data)
+		r.packets--
+		r.firstID++
+	}
+	q.next++
+	return 0
+}
