@@ -121,10 +121,10 @@ func (q *QP) startTimers(now time.Duration, at seq, again bool) {
 func (r *recovery) earlyWait(now time.Duration) time.Duration {
 	floor := earlyClean
 	switch {
-	case now < r.lossyUntil:
-		floor = earlyLossy
-	case r.smoothedRTT == 0:
+	case r.smoothedRTT == 0 && now >= r.lossyUntil:
 		floor = earlyUnmeasured
+	case r.smoothedRTT != 0 && now < r.lossyUntil:
+		floor = earlyLossy
 	}
 	// Twice the round trip at least: on a steady path the variation decays to
 	// nothing, and the slightest delay would look like a loss.

@@ -117,7 +117,7 @@ func (c *Config) openLink() (transport.Link, error) {
 	if c.Link != nil {
 		return c.Link, nil
 	}
-	return nil, invalid("Config.Link is not set")
+	return transport.OpenUDP(transport.UDPConfig{Addr: c.Addr, Port: c.Port})
 }
 
 func (c *Config) validate() error {
