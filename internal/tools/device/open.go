@@ -1,0 +1,145 @@
+package device
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"maps"
+	"net/netip"
+	"os"
+	"slices"
+	"sync"
+	"syscall"
+
+	"github.com/goroce/goroce/roce"
+	"github.com/goroce/goroce/transport"
+)
+
+// OpenLink opens the link alone, with its capture and impairment. It returns
+// the address served, or the zero Addr for all.
+func (o *Options) OpenLink(p Place) (transport.Link, netip.Addr, error) {
+	link, addr, err := o.openFirstFree(p)
+	if err != nil {
+		return nil, addr, err
+	}
+	if o.Pcap != "" {
+		file, err := os.Create(o.Pcap)
+		if err != nil {
+			link.Close()
+			return nil, addr, fmt.Errorf("--pcap: %w", err)
+		}
+		link = capturedLink{transport.Capture(link, file), file}
+	}
+	if o.Impair != (transport.Impairment{}) {
+		link = transport.Impair(link, o.Impair)
+	}
+	return link, addr, nil
+}
+
+// capturedLink closes a capture's file along with it.
+type capturedLink struct {
+	transport.Link
+	file *os.File
+}
+
+func (l capturedLink) Close() error { return errors.Join(l.Link.Close(), l.file.Close()) }
+
+func (o *Options) openFirstFree(p Place) (transport.Link, netip.Addr, error) {
+	addrs, err := o.candidates(p)
+	if err != nil {
+		return nil, netip.Addr{}, err
+	}
+	var first error
+	for _, addr := range addrs {
+		link, err := o.openAt(addr)
+		if err == nil {
+			return link, addr, nil
+		}
+		if len(addrs) > 1 && errors.Is(err, syscall.EADDRNOTAVAIL) {
+			err = fmt.Errorf("%w; both ends are on this host, so it needs more loopback addresses ('ifconfig lo0 alias %s')", err, addr)
+		}
+		if first == nil || !errors.Is(err, syscall.EADDRINUSE) {
+			first = err
+		}
+		if !errors.Is(err, syscall.EADDRINUSE) {
+			break
+		}
+	}
+	return nil, netip.Addr{}, first
+}
+
+// Check finds now what would keep a server from opening its device once the
+// peer is known: a wrong name, a missing privilege or a taken port.
+func (o *Options) Check(p Place) error {
+	addrs, err := o.candidates(p)
+	if err != nil {
+		return err
+	}
+	addr := addrs[0]
+	if !addr.IsValid() {
+		// Whoever holds the port on every address holds it here.
+		addr = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+	}
+	link, err := o.openAt(addr)
+	if err != nil {
+		return err
+	}
+	return link.Close()
+}
+
+// A Device is an open device, with what the tools add to it.
+type Device struct {
+	*roce.Device
+	// Addr is the address that it serves, or the zero Addr for all.
+	Addr netip.Addr
+
+	stats io.Writer // nil without --stats
+	once  sync.Once
+}
+
+// Open opens a device. Warnings and --stats go to stderr.
+func (o *Options) Open(p Place, stderr io.Writer) (*Device, error) {
+	link, addr, err := o.OpenLink(p)
+	if err != nil {
+		return nil, err
+	}
+	config := o.Config(link)
+	if o.ICRC == roce.ICRCWarn {
+		config.Logger = slog.New(slog.NewTextHandler(stderr, nil))
+	}
+	d := &Device{Addr: addr}
+	if d.Device, err = roce.Open(config); err != nil {
+		return nil, err
+	}
+	if o.Stats {
+		d.stats = stderr
+	}
+	return d, nil
+}
+
+// Config returns the configuration of a device on link.
+func (o *Options) Config(link transport.Link) roce.Config {
+	return roce.Config{Link: link, Textbook: o.Textbook, Window: o.Window, DCQCN: o.DCQCN, ICRC: o.ICRC}
+}
+
+// Close prints the counters if --stats asks for them, and closes the device.
+// Its error is worth reporting: a capture may be incomplete.
+func (d *Device) Close() error {
+	d.once.Do(func() {
+		if d.stats != nil {
+			WriteStats(d.stats, d.Link(), d.Counters())
+		}
+	})
+	return d.Device.Close()
+}
+
+// WriteStats prints a line on the link, and one for each counter that is not zero.
+func WriteStats(w io.Writer, link transport.Info, counters map[string]uint64) {
+	fmt.Fprintf(w, "counters of the %s link (%s):\n", link.Kind, link.Mode)
+	for _, name := range slices.Sorted(maps.Keys(counters)) {
+		if n := counters[name]; n > 0 {
+			fmt.Fprintf(w, "  %-32s %d\n", name, n)
+		}
+	}
+}

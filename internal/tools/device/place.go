@@ -1,0 +1,124 @@
+package device
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+)
+
+// A Place is what a tool knows of where its device belongs. With the zero
+// value, a server's, the device serves every address that the Options allow.
+type Place struct {
+	// Local is the address that the tool was told to use, as by rping -s -a.
+	// Options.LocalAddr overrides it; 0.0.0.0 and :: are as good as none.
+	Local netip.Addr
+	// GID is the index that -g or -x gave, or nil.
+	GID *int
+	// Peer is the other end, if known: the route to it chooses the address.
+	// If it is this host, the device takes a loopback address of its own.
+	Peer netip.Addr
+}
+
+func specific(addr netip.Addr) bool { return addr.IsValid() && !addr.IsUnspecified() }
+
+// OnThisHost reports whether addr is one of this host's addresses.
+func OnThisHost(addr netip.Addr) bool { return addr.IsLoopback() || Owner(addr) != nil }
+
+// candidates returns the addresses to try in turn. The zero Addr stands for
+// all of them.
+func (o *Options) candidates(p Place) ([]netip.Addr, error) {
+	var adapter *Adapter
+	if o.Name != "" {
+		var err error
+		if adapter, err = Lookup(o.Name); err != nil {
+			return nil, err
+		}
+	}
+	for _, addr := range []netip.Addr{o.LocalAddr, p.Local} {
+		if specific(addr) {
+			return []netip.Addr{addr.Unmap()}, nil
+		}
+	}
+	peer := p.Peer.Unmap()
+	if OnThisHost(peer) {
+		return o.besides(peer)
+	}
+	var addr netip.Addr
+	if specific(peer) {
+		if scoped(peer) && peer.Zone() == "" && adapter != nil {
+			peer = peer.WithZone(adapter.Name)
+		}
+		var err error
+		if addr, err = sourceFor(peer); err != nil {
+			return nil, err
+		}
+		if adapter == nil {
+			adapter = Owner(addr)
+		}
+	}
+	switch {
+	case adapter == nil:
+	case p.GID != nil:
+		gid, err := adapter.GID(*p.GID)
+		return []netip.Addr{gid}, err
+	case !adapter.Has(addr):
+		addr = adapter.preferred(peer)
+	}
+	return []netip.Addr{addr}, nil
+}
+
+// besides returns this host's addresses that can talk to one of its own. Two
+// devices cannot share an address, since both need the same UDP port.
+func (o *Options) besides(peer netip.Addr) ([]netip.Addr, error) {
+	if o.Link == XDP {
+		return nil, fmt.Errorf("%s is this host, whose own traffic the xdp link never sees: use --link udp, or two network namespaces", peer)
+	}
+	var addrs []netip.Addr
+	if peer.Is4() {
+		for n := byte(2); n < 255; n++ {
+			addrs = append(addrs, netip.AddrFrom4([4]byte{127, 0, 0, n}))
+		}
+	} else {
+		adapters, err := Adapters()
+		if err != nil {
+			return nil, err
+		}
+		for _, a := range adapters {
+			addrs = append(addrs, a.GIDs...)
+		}
+		addrs = slices.DeleteFunc(addrs, func(a netip.Addr) bool { return !a.Is6() || scoped(a) })
+	}
+	if addrs = slices.DeleteFunc(addrs, func(a netip.Addr) bool { return a == peer }); len(addrs) == 0 {
+		return nil, errors.New("both ends are on this host, which has no second IPv6 address for this one: use 127.0.0.1")
+	}
+	return addrs, nil
+}
+
+// PeerGID turns a GID that a peer sent into the address to send to from local,
+// or explains why the two cannot talk.
+func PeerGID(gid [16]byte, local netip.Addr) (netip.Addr, error) {
+	peer := netip.AddrFrom16(gid).Unmap()
+	const cure = "give both ends GID indexes of one kind (on rxe, 0 is link-local, 1 is IPv4 and 2 is IPv6)"
+	switch {
+	case peer.IsUnspecified():
+		return peer, errors.New("the peer sent no GID, and RoCE needs one: start it with a GID index (-g 1 for a pingpong on rxe, -x 1 for perftest)")
+	case peer.IsMulticast():
+		return peer, fmt.Errorf("the peer's GID %s is a multicast address", peer)
+	case kind(peer) != kind(local):
+		return peer, fmt.Errorf("our GID %s is %s but the peer's GID %s is %s: %s", local, kind(local), peer, kind(peer), cure)
+	case scoped(peer):
+		peer = peer.WithZone(local.Zone())
+	}
+	return peer, nil
+}
+
+func kind(addr netip.Addr) string {
+	switch {
+	case addr.Is4():
+		return "IPv4"
+	case scoped(addr):
+		return "link-local IPv6"
+	}
+	return "IPv6"
+}
