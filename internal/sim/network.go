@@ -1,0 +1,130 @@
+// Package sim runs the real protocol engine on the simulated fabric, in
+// virtual time and on one goroutine, so that a seed fixes everything.
+//
+// Lessons are built on it. Its tests are the project's main test of the
+// protocol: random workloads on bad networks, checked against a model.
+package sim
+
+import (
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/goroce/goroce/bth"
+	"github.com/goroce/goroce/internal/engine"
+	"github.com/goroce/goroce/qp"
+	"github.com/goroce/goroce/transport"
+)
+
+// A Network is hosts on a fabric, and things to be done at set times.
+type Network struct {
+	*transport.Fabric
+	Hosts []*Host
+
+	random  *rand.Rand
+	actions []action // in order of time
+}
+
+type action struct {
+	at time.Duration
+	do func()
+}
+
+// NewNetwork returns a network with no hosts. The seed also fixes their keys
+// and queue pair numbers.
+func NewNetwork(config transport.FabricConfig) *Network {
+	config.RealTime = false
+	return &Network{Fabric: transport.NewFabric(config), random: rand.New(rand.NewPCG(config.Seed, 1))}
+}
+
+// A Host is an engine on a link. With one goroutine its locks are not needed.
+type Host struct {
+	*engine.Engine
+	Addr netip.Addr
+	Link transport.Link
+	// StalledUntil keeps the host from running, as a busy machine would.
+	StalledUntil time.Duration
+}
+
+// AddHost attaches a host.
+func (n *Network) AddHost(addr netip.Addr) (*Host, error) {
+	link, err := n.Attach(addr)
+	if err != nil {
+		return nil, err
+	}
+	h := &Host{Engine: engine.New(engine.Config{Link: link, Random: n.random.Uint64}), Addr: addr, Link: link}
+	n.Hosts = append(n.Hosts, h)
+	return h, nil
+}
+
+// Route returns the route for q's packets to a peer. They are ECN-capable.
+func (h *Host) Route(q *engine.QP, peer netip.Addr) (transport.Route, error) {
+	return h.Link.Route(transport.Path{Dst: peer, SrcPort: engine.SourcePort(q.Number()), TrafficClass: bth.ECT0})
+}
+
+// Connect takes an RC or UC queue pair of this host to RTS.
+func (h *Host) Connect(q *engine.QP, peer netip.Addr, attr qp.Attr) error {
+	route, err := h.Route(q, peer)
+	if err != nil {
+		return err
+	}
+	if err := q.Connect(attr, route); err != nil {
+		return err
+	}
+	return q.Start()
+}
+
+// At has Step call do at the given time.
+func (n *Network) At(at time.Duration, do func()) {
+	i := len(n.actions)
+	for i > 0 && n.actions[i-1].at > at {
+		i--
+	}
+	n.actions = slices.Insert(n.actions, i, action{at, do})
+}
+
+// Step gives every host a turn or, if none has anything to do, moves the clock
+// to the next event, but not past limit. So whatever the caller posts between
+// steps, followed by [engine.QP.Schedule], starts at the time of the completion
+// that prompted it. Step returns false once nothing more can happen by limit.
+func (n *Network) Step(limit time.Duration) bool {
+	now, next := n.Now(), transport.Never
+	for len(n.actions) > 0 && n.actions[0].at <= now {
+		do := n.actions[0].do
+		n.actions, next = n.actions[1:], now
+		do()
+	}
+	for _, h := range n.Hosts {
+		if h.StalledUntil > now {
+			next = min(next, h.StalledUntil)
+		} else {
+			next = min(next, h.Step(now))
+		}
+	}
+	if next <= now {
+		return true
+	}
+	if next = min(next, n.NextEvent()); len(n.actions) > 0 {
+		next = min(next, n.actions[0].at)
+	}
+	n.AdvanceTo(min(next, limit))
+	return next <= limit && next != transport.Never
+}
+
+// Run steps until nothing more can happen by limit, and leaves the clock there.
+// With [transport.Never] it leaves it at the last event.
+func (n *Network) Run(limit time.Duration) {
+	for n.Step(limit) {
+	}
+}
+
+// OnCompletion is a completion queue that hands each completion to a function
+// at once. The function must not call the queue pair.
+type OnCompletion func(qp.Completion)
+
+// Add implements [qp.CQ].
+func (f OnCompletion) Add(c qp.Completion) bool {
+	f(c)
+	return true
+}
