@@ -72,7 +72,7 @@ func Guest(ctx context.Context, number int, args []string, user Streams) (int, e
 			return 0, err
 		}
 		defer term.Restore(keyboard, restore) //nolint:errcheck // there is no better state to fall back on
-		cmd.Args = append([]string{"env", "TERM=" + os.Getenv("TERM")}, shell(`\h`)...)
+		cmd.Args = append([]string{"env", "TERM=" + os.Getenv("TERM")}, shell(`\H`)...)
 		cmd.Terminal = sizeOf(keyboard)
 	case len(args) == 0:
 		cmd.Args = []string{"bash"}
