@@ -1,0 +1,217 @@
+package qp
+
+import (
+	"bytes"
+	"math"
+	"math/rand/v2"
+	"testing"
+	"time"
+	"unsafe"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/goroce/goroce/bth"
+)
+
+type completions []Completion
+
+func (c *completions) Add(completion Completion) bool {
+	*c = append(*c, completion)
+	return true
+}
+
+// An end is a queue pair that a test drives by hand.
+type end struct {
+	*QP
+	t    *testing.T
+	keys *Keys
+	done completions
+	out  Output
+	now  time.Duration
+}
+
+const (
+	testMTU  = bth.MTU256
+	startPSN = bth.MaxPSN - 2
+)
+
+func newEnd(t *testing.T, config Config) *end {
+	e := &end{t: t, keys: NewKeys(rand.New(rand.NewPCG(1, 2)).Uint64)}
+	config.Keys, config.SendCQ, config.RecvCQ, config.SendDepth, config.RecvDepth = e.keys, &e.done, &e.done, 8, 8
+	var err error
+	e.QP, err = New(config)
+	require.NoError(t, err)
+	require.NoError(t, e.Connect(Attr{
+		SendPSN: startPSN, RecvPSN: startPSN, DestQP: 2, MTU: testMTU,
+		Timeout: 14, RetryCount: 7, RNRRetry: 7, MinRNRTimer: 12, InitiatorDepth: 4, ResponderResources: 4,
+	}))
+	require.NoError(t, e.Start())
+	return e
+}
+
+func (e *end) post(wr SendWR) { require.NoError(e.t, e.PostSend(&wr)) }
+
+func (e *end) register(data []byte) *Region {
+	r, err := e.keys.Register(data, RegionConfig{Access: RemoteRead | RemoteWrite})
+	require.NoError(e.t, err)
+	return r
+}
+
+// sent returns all that the queue pair has to send now.
+func (e *end) sent() (packets []bth.Packet) {
+	e.out.Emit = func(p *bth.Packet, _ Address) {
+		packets = append(packets, *p)
+		packets[len(packets)-1].Payload = bytes.Clone(p.Payload)
+	}
+	e.SendRequests(e.now, &e.out, math.MaxInt32)
+	e.SendResponses(e.now, &e.out, math.MaxInt32)
+	return packets
+}
+
+func (e *end) receive(packets ...bth.Packet) {
+	for _, p := range packets {
+		e.Receive(e.now, &p, new(bth.Envelope))
+	}
+}
+
+func answer(psn int, syndrome bth.Syndrome) bth.Packet {
+	return bth.Packet{BTH: bth.BTH{Opcode: bth.RCAcknowledge, PSN: startPSN.Add(psn)}, AETH: bth.AETH{Syndrome: syndrome}}
+}
+
+// converse passes packets until neither end has any.
+func converse(a, b *end) {
+	envelope := new(bth.Envelope)
+	a.out.Emit = func(p *bth.Packet, _ Address) { b.Receive(0, p, envelope) }
+	b.out.Emit = func(p *bth.Packet, _ Address) { a.Receive(0, p, envelope) }
+	for a.SendRequests(0, &a.out, 64)+b.SendResponses(0, &b.out, 64) > 0 {
+	}
+}
+
+// At path MTU 256 the longest message takes exactly half of all PSNs.
+func TestLongestMessage(t *testing.T) {
+	if testing.Short() || math.MaxInt < bth.MaxMessage {
+		t.Skip("moves 6 GiB and needs 64-bit lengths")
+	}
+	size := uint64(bth.MaxMessage)
+	// Every buffer of a list is the same memory, so only the last one's bytes stay.
+	list := func(part []byte) (SGE, []SGE) {
+		more := make([]SGE, MaxSGE-1)
+		for i := range more {
+			more[i].Data = part
+		}
+		return SGE{Data: part}, more
+	}
+	from, to := make([]byte, size/MaxSGE), make([]byte, size/MaxSGE)
+	from[len(from)-1] = 1
+
+	a, b := newEnd(t, Config{}), newEnd(t, Config{})
+	first, more := list(to)
+	require.NoError(t, b.PostRecv(&RecvWR{Local: first, More: more}))
+	first, more = list(from)
+	require.ErrorIs(t, a.PostSend(&SendWR{Local: SGE{Data: make([]byte, len(from)+1)}, More: more}), ErrInvalid)
+	a.post(SendWR{Local: first, More: more})
+	converse(a, b)
+	require.Equal(t, completions{{Length: int(size)}}, a.done)
+	require.Equal(t, completions{{Op: OpRecv, Length: int(size)}}, b.done)
+	require.EqualValues(t, 1, to[len(to)-1])
+
+	huge := make([]byte, size)
+	for mark, textbook := range []bool{false, true} {
+		a, b = newEnd(t, Config{Textbook: textbook}), newEnd(t, Config{})
+		huge[size-1] = byte(2 + mark)
+		region := b.register(huge)
+		first, more = list(to)
+		a.post(SendWR{Op: OpRead, Local: first, More: more, RemoteAddr: region.Addr(), RKey: region.Key()})
+		converse(a, b)
+		require.Equal(t, completions{{Op: OpRead, Length: int(size)}}, a.done)
+		require.EqualValues(t, 2+mark, to[len(to)-1])
+	}
+}
+
+func TestOneACKCoversABatch(t *testing.T) {
+	a, b := newEnd(t, Config{}), newEnd(t, Config{})
+	for range 5 {
+		a.post(SendWR{Op: OpWrite})
+	}
+	b.receive(a.sent()...)
+	acks := b.sent()
+	require.Len(t, acks, 1)
+	require.Equal(t, bth.AETH{Syndrome: bth.ACK, MSN: 5}, acks[0].AETH)
+	a.receive(acks...)
+	require.Len(t, a.done, 5)
+	require.Equal(t, never, a.Deadline())
+}
+
+func TestLossShrinksOnlyTheAdaptiveWindow(t *testing.T) {
+	for textbook, want := range map[bool]int{true: 128, false: 89} {
+		a := newEnd(t, Config{Textbook: textbook})
+		a.post(SendWR{Local: SGE{Data: make([]byte, 1000*testMTU)}})
+		burst := a.sent()
+		require.Len(t, burst, 128)
+		require.True(t, burst[127].AckReq, "a full window must ask for the ACK that opens it")
+		a.receive(answer(10, bth.NAKSequence))
+		burst = a.sent()
+		require.Len(t, burst, want)
+		require.Equal(t, startPSN.Add(10), burst[0].PSN)
+		require.Equal(t, bth.RCSendMiddle, burst[0].Opcode)
+	}
+}
+
+func TestSilenceIsProbedLongBeforeTheTimeout(t *testing.T) {
+	a := newEnd(t, Config{})
+	a.post(SendWR{})
+	a.sent()
+	a.now = 20 * time.Microsecond
+	a.receive(answer(0, bth.ACK))
+	a.post(SendWR{Local: SGE{Data: make([]byte, 3*testMTU)}})
+	a.sent()
+	for _, wait := range []time.Duration{earlyClean, 2 * earlyLossy, 4 * earlyLossy} {
+		require.Equal(t, a.now+wait, a.Deadline())
+		a.now += wait
+		a.Expire(a.now)
+		probe := a.sent()
+		require.Len(t, probe, 1)
+		require.True(t, probe[0].AckReq)
+	}
+	require.Equal(t, 7, a.Snapshot().Retries)
+}
+
+func TestRXEsSequenceNAKAfterRNRIsIgnored(t *testing.T) {
+	a := newEnd(t, Config{Textbook: true})
+	a.post(SendWR{Local: SGE{Data: make([]byte, 2*testMTU)}})
+	a.sent()
+	a.receive(answer(0, bth.RNRNAK(12)), answer(0, bth.NAKSequence))
+	require.Empty(t, a.sent())
+	require.Equal(t, 640*time.Microsecond, a.Deadline())
+	a.Expire(a.Deadline())
+	require.Len(t, a.sent(), 2)
+	require.Equal(t, 7, a.Snapshot().Retries)
+}
+
+func TestACKDoesNotCompleteARead(t *testing.T) {
+	a := newEnd(t, Config{})
+	a.post(SendWR{Op: OpRead, Local: SGE{Data: make([]byte, 4)}})
+	a.sent()
+	a.receive(answer(0, bth.ACK))
+	require.Empty(t, a.done)
+	require.Equal(t, bth.RCReadRequest, a.sent()[0].Opcode)
+}
+
+func TestStrayDuplicateOfAFinishedReadIsHarmless(t *testing.T) {
+	a, b := newEnd(t, Config{}), newEnd(t, Config{})
+	region := b.register(make([]byte, 4))
+	a.post(SendWR{Op: OpRead, Local: SGE{Data: make([]byte, 4)}, RemoteAddr: region.Addr(), RKey: region.Key()})
+	request := a.sent()
+	b.receive(request...)
+	a.receive(b.sent()...)
+	b.keys.Deregister(region)
+	b.receive(request...)
+	refusal := b.sent()
+	require.Equal(t, bth.NAKRemoteAccess, refusal[0].AETH.Syndrome)
+	a.receive(refusal...)
+	require.Equal(t, []State{RTS, RTS}, []State{a.State(), b.State()})
+}
+
+func TestQueuePairIsSmall(t *testing.T) {
+	require.Less(t, unsafe.Sizeof(QP{}), uintptr(2048))
+}
