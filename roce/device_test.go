@@ -5,6 +5,7 @@ import (
 	"context"
 	"log/slog"
 	"net"
+	"runtime"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -198,4 +199,19 @@ func TestRemoteBufferBinaryForm(t *testing.T) {
 	require.Equal(t, want, got)
 	require.ErrorIs(t, got.UnmarshalBinary(form[1:]), roce.ErrInvalid)
 	require.Equal(t, roce.RemoteBuffer{Addr: want.Addr + 12, Length: 4, Key: want.Key}, want.Slice(12, 100))
+}
+
+func TestOverLoopbackSockets(t *testing.T) {
+	for name, config := range map[string]transport.UDPConfig{"system": {}, "portable": {Portable: true}} {
+		t.Run(name, func(t *testing.T) {
+			a, b := twoUDPHosts(t, config)
+			for _, size := range []int{0, 1, 5003, 1 << 20} {
+				transferThreeWays(a, b, noise(size))
+			}
+			require.Zero(t, b.dev.Counters()["drop_bad_icrc"])
+			if runtime.GOOS == "linux" && !config.Portable {
+				assertNoAllocations(t, a, b)
+			}
+		})
+	}
 }
