@@ -29,6 +29,14 @@
  *   event (at most one)                  destroy id, reset (destroys everything)
  *
  * ADDRESS is gid=32_HEX_DIGITS gid_index hop_limit traffic_class flow_label.
+ *
+ * Built with -DCM and -lrdmacm, it also has RDMA-CM. A cm is one connection, or
+ * a listener and the first connection that it is asked for; hex is private data.
+ *
+ *   cm                                   cm_event cm (at most one: type, status, hex)
+ *   cm_listen cm local port              cm_resolve cm local gid port (ends in an event)
+ *   cm_connect cm hex                    cm_accept cm hex, cm_reject cm hex
+ *   cm_send cm (a SEND of no bytes)      cm_disconnect cm
  */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
@@ -41,12 +49,15 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#ifdef CM
+#include <rdma/rdma_verbs.h>
+#endif
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 enum { MAX_OBJECTS = 16384, MAX_WORDS = 32, MAX_SGES = 32, MAX_HEX_BYTES = 1 << 16, MAX_GROUPS = 8 };
 
 /* In the order in which they can be destroyed. */
-enum kind { NONE, QP, MW, AH, SRQ, MR, CQ, PD, BUFFER, KINDS };
+enum kind { NONE, CONNECTION, QP, MW, AH, SRQ, MR, CQ, PD, BUFFER, KINDS };
 
 static struct object {
 	enum kind kind;
@@ -151,10 +162,33 @@ static struct object *keep(enum kind kind, void *it)
 	return o;
 }
 
+#ifdef CM
+struct connection {
+	struct rdma_event_channel *channel;
+	struct rdma_cm_id *own, *id; /* the same, but for a listener */
+};
+
+static void release_connection(struct connection *c)
+{
+	if (c->id && c->id->qp)
+		rdma_destroy_qp(c->id);
+	if (c->id && c->id != c->own)
+		rdma_destroy_id(c->id);
+	if (c->own)
+		rdma_destroy_id(c->own);
+	if (c->channel)
+		rdma_destroy_event_channel(c->channel);
+	free(c);
+}
+#endif
+
 static int release(struct object *o)
 {
 	int result = 0;
 	switch (o->kind) {
+#ifdef CM
+	case CONNECTION: release_connection(o->it); break;
+#endif
 	case QP:
 		while (o->count)
 			ibv_detach_mcast(o->it, &o->groups[--o->count], 0);
@@ -184,7 +218,7 @@ static void do_destroy(void)
 static void do_reset(void)
 {
 	struct ibv_async_event event;
-	for (enum kind kind = QP; kind < KINDS; kind++)
+	for (enum kind kind = NONE + 1; kind < KINDS; kind++)
 		for (unsigned id = 1; id < used; id++)
 			if (objects[id].kind == kind)
 				must(release(&objects[id]), "reset");
@@ -214,17 +248,18 @@ static void open_device(const char *name)
 
 static void do_open(void)
 {
-	struct ibv_device_attr limits;
+	struct ibv_device_attr_ex all = {0};
 	struct ibv_port_attr state;
 	struct ibv_gid_entry entry;
 	if (!device)
 		open_device(text("device"));
 	port = text("port") ? number("port") : 1;
-	must(ibv_query_device(device, &limits), "query device");
+	must(ibv_query_device_ex(device, NULL, &all), "query device");
+	struct ibv_device_attr limits = all.orig_attr;
 	must(ibv_query_port(device, port, &state), "query port");
-	printf("ok name=%s mtu=%d max_rd_atomic=%d max_dest_rd_atomic=%d max_sges=%d atomics=%d flags=%u",
+	printf("ok name=%s mtu=%d max_rd_atomic=%d max_dest_rd_atomic=%d max_sges=%d atomics=%d flags=%" PRIu64,
 	       ibv_get_device_name(device->device), state.active_mtu, limits.max_qp_init_rd_atom,
-	       limits.max_qp_rd_atom, limits.max_sge, limits.atomic_cap, limits.device_cap_flags);
+	       limits.max_qp_rd_atom, limits.max_sge, limits.atomic_cap, limits.device_cap_flags | all.device_cap_flags_ex);
 	for (int i = 0; i < state.gid_tbl_len && i < 256; i++)
 		if (!ibv_query_gid_ex(device, port, i, &entry, 0) && entry.gid_type == IBV_GID_TYPE_ROCE_V2) {
 			printf(" gid%d=", i);
@@ -531,6 +566,104 @@ static void do_bind(void)
 	printf("ok rkey=%u", mw->rkey);
 }
 
+/* ---- RDMA-CM ---- */
+
+#ifdef CM
+static void do_cm(void)
+{
+	struct connection *c = calloc(1, sizeof *c);
+	if (c && (!(c->channel = rdma_create_event_channel()) || rdma_create_id(c->channel, &c->own, NULL, RDMA_PS_TCP))) {
+		int cause = errno;
+		release_connection(c);
+		fail(cause, "cm");
+	}
+	keep(CONNECTION, c);
+	fcntl(c->channel->fd, F_SETFL, O_NONBLOCK);
+}
+
+static struct sockaddr *socket_address(struct sockaddr_in6 *room, const char *key, uint16_t service)
+{
+	*room = (struct sockaddr_in6){.sin6_family = AF_INET6, .sin6_port = htons(service)};
+	unhex(key, room->sin6_addr.s6_addr, sizeof room->sin6_addr);
+	if (IN6_IS_ADDR_V4MAPPED(&room->sin6_addr)) {
+		struct sockaddr_in v4 = {.sin_family = AF_INET, .sin_port = htons(service)};
+		memcpy(&v4.sin_addr, room->sin6_addr.s6_addr + 12, sizeof v4.sin_addr);
+		memcpy(room, &v4, sizeof v4);
+	}
+	return (struct sockaddr *)room;
+}
+
+static void do_cm_listen(void)
+{
+	struct connection *c = get("cm", CONNECTION);
+	struct sockaddr_in6 local;
+	must(rdma_bind_addr(c->own, socket_address(&local, "local", number("port"))), "bind");
+	must(rdma_listen(c->own, 8), "listen");
+	printf("ok");
+}
+
+static void do_cm_resolve(void)
+{
+	struct connection *c = get("cm", CONNECTION);
+	struct sockaddr_in6 local, remote;
+	must(rdma_resolve_addr(c->own, socket_address(&local, "local", 0), socket_address(&remote, "gid", number("port")), 10000), "resolve");
+	c->id = c->own;
+	printf("ok");
+}
+
+static void do_cm_event(void)
+{
+	struct connection *c = get("cm", CONNECTION);
+	struct rdma_cm_event *event;
+	struct rdma_cm_id *unwanted = NULL;
+	printf("ok");
+	if (rdma_get_cm_event(c->channel, &event))
+		return;
+	if (event->event == RDMA_CM_EVENT_ADDR_RESOLVED && rdma_resolve_route(event->id, 10000))
+		event->event = RDMA_CM_EVENT_ROUTE_ERROR;
+	if (event->event == RDMA_CM_EVENT_CONNECT_REQUEST)
+		*(c->id ? &unwanted : &c->id) = event->id;
+	printf(" type=%d status=%d hex=", event->event, event->status);
+	print_hex(event->param.conn.private_data, event->param.conn.private_data_len);
+	rdma_ack_cm_event(event);
+	if (unwanted)
+		rdma_destroy_id(unwanted);
+}
+
+static struct rdma_cm_id *connection_id(void)
+{
+	struct connection *c = get("cm", CONNECTION);
+	if (!c->id)
+		fail(ENOTCONN, "cm");
+	return c->id;
+}
+
+static struct rdma_conn_param *parameters(void)
+{
+	static uint8_t private_data[UINT8_MAX];
+	static struct rdma_conn_param p = {
+		.private_data = private_data, .responder_resources = 1, .initiator_depth = 1, .retry_count = 6, .rnr_retry_count = 7,
+	};
+	p.private_data_len = text("hex") ? strlen(text("hex")) / 2 : 0;
+	unhex("hex", private_data, p.private_data_len);
+	return &p;
+}
+
+static struct rdma_cm_id *with_qp(struct rdma_cm_id *id)
+{
+	struct ibv_qp_init_attr init = {.qp_type = IBV_QPT_RC, .cap = {8, 8, 1, 1, 0}};
+	must(rdma_create_qp(id, NULL, &init), "qp");
+	return id;
+}
+
+#define CM_COMMAND(name, call) static void do_cm_##name(void) { must(call, #name); printf("ok"); }
+CM_COMMAND(connect, rdma_connect(with_qp(connection_id()), parameters()))
+CM_COMMAND(accept, rdma_accept(with_qp(connection_id()), parameters()))
+CM_COMMAND(reject, rdma_reject(connection_id(), parameters()->private_data, parameters()->private_data_len))
+CM_COMMAND(send, connection_id()->qp ? rdma_post_sendv(connection_id(), NULL, NULL, 0, IBV_SEND_SIGNALED) : ENOTCONN)
+CM_COMMAND(disconnect, rdma_disconnect(connection_id()))
+#endif
+
 /* ---- The loop ---- */
 
 #define COMMAND(name) {#name, do_##name}
@@ -541,6 +674,10 @@ static const struct { const char *name; void (*run)(void); } commands[] = {
 	COMMAND(cq), COMMAND(poll), COMMAND(arm), COMMAND(notified), COMMAND(srq), COMMAND(limit),
 	COMMAND(qp), COMMAND(modify), COMMAND(query), COMMAND(attach), COMMAND(detach),
 	COMMAND(recv), COMMAND(send), COMMAND(bind),
+#ifdef CM
+	COMMAND(cm), COMMAND(cm_listen), COMMAND(cm_resolve), COMMAND(cm_event), COMMAND(cm_connect),
+	COMMAND(cm_accept), COMMAND(cm_reject), COMMAND(cm_send), COMMAND(cm_disconnect),
+#endif
 };
 
 static void obey(char *line)

@@ -33,6 +33,7 @@ var needs = []struct{ pkg, file string }{
 	{"gcc", "/usr/bin/gcc"},
 	{"libc6-dev", "/usr/include/stdio.h"},
 	{"libibverbs-dev", "/usr/include/infiniband/verbs.h"},
+	{"librdmacm-dev", "/usr/include/rdma/rdma_verbs.h"},
 	{"ibverbs-providers", "/etc/libibverbs.d/rxe.driver"},
 	{"ibverbs-utils", "/usr/bin/ibv_rc_pingpong"},
 	{"rdmacm-utils", "/usr/bin/rping"},
@@ -134,7 +135,7 @@ func Setup(ctx context.Context, progress io.Writer, kernels ...Kernel) error {
 }
 
 func compileAgent(ctx context.Context) (string, error) {
-	return compile(ctx, agent.Program, agent.Source(), "-libverbs")
+	return compile(ctx, agent.Program, agent.Source(), "-DCM", "-libverbs", "-lrdmacm")
 }
 
 func (l *Lab) installAgent(ctx context.Context) error {

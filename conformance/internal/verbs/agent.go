@@ -41,6 +41,7 @@ type Device struct {
 	MaxSGEs                      int
 	Atomics                      bool
 	WindowsType1, WindowsType2   bool
+	Flush, AtomicWrite           bool               // as responder
 	GIDs                         map[int]netip.Addr // the RoCEv2 entries, IPv4 unmapped
 }
 
@@ -102,12 +103,13 @@ func (a *Agent) open(device string) error {
 	if err != nil {
 		return err
 	}
-	const type1, type2 = 1 << 17, 3 << 23
+	const type1, type2, flushGlobal, atomicWrite = 1 << 17, 3 << 23, 1 << 38, 1 << 40
 	a.Device = Device{
 		Name: r["name"], MTU: bth.MTUFromCode(uint8(r.Uint("mtu"))),
 		MaxRdAtomic: r.Int("max_rd_atomic"), MaxDestRdAtomic: r.Int("max_dest_rd_atomic"),
 		MaxSGEs: r.Int("max_sges"), Atomics: r.Uint("atomics") != 0,
 		WindowsType1: r.Uint("flags")&type1 != 0, WindowsType2: r.Uint("flags")&type2 != 0,
+		Flush: r.Uint("flags")&flushGlobal != 0, AtomicWrite: r.Uint("flags")&atomicWrite != 0,
 		GIDs: map[int]netip.Addr{},
 	}
 	for index := range 256 {
