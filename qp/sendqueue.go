@@ -190,3 +190,16 @@ func (q *QP) flushSends() {
 	}
 	s.next, s.started = s.tail, s.tail
 }
+
+// ReplaceBuffer gives the unfinished request with this ID other memory of the
+// same length, after which its own is not touched again. It does nothing if
+// there is no such request.
+func (q *QP) ReplaceBuffer(id uint64, data []byte) {
+	for i := q.sq.head; i < q.sq.tail; i++ {
+		if w := q.sq.at(i); w.id == id && uint64(len(data)) == uint64(w.buffers.length) {
+			w.buffers.release()
+			w.buffers.first.Data = data
+			return
+		}
+	}
+}
