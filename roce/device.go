@@ -64,6 +64,7 @@ type Device struct {
 	link    transport.Link
 	engine  *engine.Engine
 	drivers []*driver // one for each shard
+	manager *manager
 
 	// These are guarded by the engine's lock; any shard's is enough to read.
 	closed bool
@@ -100,6 +101,10 @@ func Open(config Config) (*Device, error) {
 	d.engine = engine.New(engineConfig)
 	for i, shard := range d.engine.Shards() {
 		d.drivers = append(d.drivers, newDriver(d, shard, link.Queues()[i]))
+	}
+	if d.manager, err = newManager(d); err != nil {
+		link.Close()
+		return nil, err
 	}
 	for _, driver := range d.drivers {
 		d.background.Go(driver.run)
@@ -143,9 +148,11 @@ func random() uint64 {
 }
 
 // Close flushes all posted work, ends every wait with ErrClosed, and closes
-// the link. No registered memory is touched once it returns.
+// the link. No registered memory is touched once it returns. Connected peers are
+// told first, and get up to a quarter of a second to confirm.
 func (d *Device) Close() (err error) {
 	d.closeOnce.Do(func() {
+		d.manager.shutdown()
 		d.engine.Lock()
 		d.closed = true
 		d.engine.Stop(d.link.Now())
@@ -158,12 +165,7 @@ func (d *Device) Close() (err error) {
 }
 
 func (d *Device) isClosed() bool {
-	select {
-	case <-d.done:
-		return true
-	default:
-		return false
-	}
+	return isDone(d.done)
 }
 
 // exclusively runs f with every shard stopped, unless the device is closed.
@@ -210,6 +212,7 @@ func (d *Device) Counters() map[string]uint64 {
 	if counters == nil {
 		counters = map[string]uint64{}
 	}
+	d.manager.addCounters(counters)
 	d.engine.Lock()
 	defer d.engine.Unlock()
 	for name, n := range d.engine.Counters() {

@@ -43,6 +43,7 @@ type QP struct {
 	cqs       [2]*CQ
 	srq       *SRQ
 	psn       bth.PSN
+	qkey      bth.QKey
 
 	// Guarded by the shard's lock.
 	drained bool
@@ -66,7 +67,7 @@ func (pd *PD) CreateQP(config QPConfig) (*QP, error) {
 func (pd *PD) createQP(config QPConfig) (*QP, error) {
 	d := pd.device
 	q := &QP{
-		pd: pd, transport: config.Transport, srq: config.SRQ, psn: bth.PSN(random()) & bth.MaxPSN,
+		pd: pd, transport: config.Transport, srq: config.SRQ, qkey: config.QKey, psn: bth.PSN(random()) & bth.MaxPSN,
 		cqs: [2]*CQ{config.SendCQ, cmp.Or(config.RecvCQ, config.SendCQ)},
 	}
 	if config.SendCQ == nil || q.cqs[0].device != d || q.cqs[1].device != d {

@@ -40,6 +40,16 @@ func (m *Manager) Close(now time.Duration, c *Conn) {
 // Closing returns how many DREQs await their answer.
 func (m *Manager) Closing() int { return m.closing }
 
+// Hurry resends those DREQs now, for a driver that cannot wait for the timers.
+func (m *Manager) Hurry() {
+	for _, c := range m.timers {
+		if c.state == dreqSent {
+			m.Counters.Resends++
+			m.packets.push(Packet{c.Flow, c.last})
+		}
+	}
+}
+
 func (m *Manager) abandon(now time.Duration, c *Conn, reason mad.Reason) {
 	rej := &mad.REJ{Reason: reason}
 	if reason == mad.ReasonTimeout {

@@ -1,0 +1,169 @@
+package roce
+
+import (
+	"cmp"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/goroce/goroce/bth"
+)
+
+// ConnConfig describes one end of a connection. The zero value is usual.
+type ConnConfig struct {
+	// PrivateData goes to the peer's program: at most 56 bytes with a request,
+	// and 196 with an acceptance.
+	PrivateData []byte
+
+	// MaxMessage is the longest message that [Conn.Receive] takes; a longer one
+	// ends the connection. Zero means 64 KiB. READs and WRITEs have no such limit.
+	MaxMessage int
+	// ReceiveDepth is how many messages are held for Receive before the peer has
+	// to wait. Zero means 16.
+	ReceiveDepth int
+	// PD, if not nil, lets connections share regions. Otherwise each has a
+	// domain of its own, and closes it.
+	PD *PD
+
+	// QP, if not nil, is an RC queue pair in StateInit to connect, and the three
+	// fields above must be zero. Post its first receives beforehand. The caller
+	// then posts all work and closes the queue pair, and the connection's
+	// blocking calls are not available. When the connection ends, the queue pair
+	// moves to StateError; a Dial that the peer refuses leaves it as it was.
+	QP *QP
+
+	// MTU is the path MTU to ask for, or the largest to accept. Zero means the
+	// largest that our side of the route carries.
+	MTU bth.MTU
+	// Path, on the accepting side, gives only HopLimit and UDPPort; the rest is
+	// the dialler's choice.
+	Path PathOptions
+	// Reliability is nil for [DefaultReliability]. The dialler's Timeout and
+	// RetryCount serve both ends, each end's RNRRetry governs the other's
+	// resends, and the depths are lowered to what the peer offers.
+	Reliability *Reliability
+}
+
+func (c *ConnConfig) reliability() Reliability {
+	return *cmp.Or(c.Reliability, new(DefaultReliability()))
+}
+
+func (c *ConnConfig) validate(d *Device) error {
+	// This bounds the receive buffers, also where an int has 32 bits.
+	const maxBuffered = 1 << 30
+	r := c.reliability()
+	switch {
+	case c.MTU != 0 && !c.MTU.Valid():
+		return invalid("path MTU %d; use 256, 512, 1024, 2048 or 4096", c.MTU)
+	case r.Timeout > 31 || r.MinRNRTimer > 31 || r.RetryCount > 7 || r.RNRRetry > 7 || max(r.InitiatorDepth, r.ResponderResources) > MaxReadDepth:
+		return invalid("reliability %+v; timers go up to 31, retry counts to 7 and depths to %d", r, MaxReadDepth)
+	case c.MaxMessage < 0 || c.ReceiveDepth < 0 || c.ReceiveDepth > MaxQueueDepth ||
+		cmp.Or(c.MaxMessage, defaultMaxMessage) > maxBuffered/cmp.Or(c.ReceiveDepth, defaultReceiveDepth):
+		return invalid("MaxMessage %d and ReceiveDepth %d; use at most %d messages and 1 GiB in all", c.MaxMessage, c.ReceiveDepth, MaxQueueDepth)
+	case c.PD != nil && c.PD.device != d || c.QP != nil && c.QP.pd.device != d:
+		return invalid("the protection domain or queue pair belongs to another device")
+	case c.QP == nil:
+		return nil
+	case c.PD != nil || c.MaxMessage != 0 || c.ReceiveDepth != 0:
+		return invalid("set either QP, or PD, MaxMessage and ReceiveDepth")
+	case c.QP.transport != bth.RC:
+		return invalid("the connection manager connects RC queue pairs, not %v", c.QP.transport)
+	}
+	return checkUnconnected(c.QP.State())
+}
+
+// A Conn is a reliable connection made by the connection manager.
+//
+// Its blocking calls may be made from many goroutines at once. Send, Write,
+// Read and the atomics return when the peer has confirmed the operation. One
+// that the peer refuses, such as a Write with a wrong key, ends the connection.
+//
+// If its context ends first, a call returns the context's error promptly and
+// never touches the caller's buffer again, and the connection stays usable. A
+// cancelled Receive takes no message. Any other operation that had been queued
+// still takes place, whole, in order and from a private copy; a cancelled Read
+// leaves its buffer partly filled.
+type Conn struct {
+	session       *session
+	qp            *QP
+	local, remote netip.AddrPort
+	private       []byte
+
+	calls     *calls // nil on the caller's own queue pair
+	ownsPD    bool
+	hold      *hold // on a shared device
+	closeOnce sync.Once
+}
+
+// newConn returns a connection that lacks only its session, with its receives
+// posted.
+func (d *Device) newConn(config *ConnConfig) (_ *Conn, err error) {
+	c := &Conn{qp: config.QP}
+	if c.qp != nil {
+		return c, nil
+	}
+	pd := config.PD
+	if c.ownsPD = pd == nil; c.ownsPD {
+		if pd, err = d.AllocPD(); err != nil {
+			return nil, err
+		}
+	}
+	if c.calls, err = newCalls(pd, config); err != nil {
+		return nil, err
+	}
+	c.qp = c.calls.qp
+	return c, nil
+}
+
+// LocalAddr returns our address and RDMA-CM port.
+func (c *Conn) LocalAddr() netip.AddrPort { return c.local }
+
+// RemoteAddr returns the peer's address and RDMA-CM port.
+func (c *Conn) RemoteAddr() netip.AddrPort { return c.remote }
+
+// PrivateData returns what the peer sent with its request or acceptance. The
+// wire has no length for it, so it is padded with zeros.
+func (c *Conn) PrivateData() []byte { return c.private }
+
+// MTU returns the path MTU.
+func (c *Conn) MTU() bth.MTU { return c.session.mtu }
+
+// PD returns the protection domain, in which to register memory for the peer.
+func (c *Conn) PD() *PD { return c.qp.pd }
+
+// QP returns the queue pair. To post work and read its completions yourself,
+// supply your own in [ConnConfig].
+func (c *Conn) QP() *QP { return c.qp }
+
+// Done is closed when the connection has ended: at either side's wish, or
+// because the queue pair failed. The protocol has no keep-alive, so a peer that
+// vanishes is noticed only by sending to it.
+func (c *Conn) Done() <-chan struct{} { return c.session.done }
+
+// Err returns nil until Done is closed, and then why: [ErrClosed],
+// [ErrDisconnected], or what failed.
+func (c *Conn) Err() error {
+	if !isDone(c.session.done) {
+		return nil
+	}
+	return c.session.err
+}
+
+// Close disconnects without waiting for the peer, ends the calls in progress,
+// and closes what the connection made for itself. Call it also when the peer
+// has disconnected first.
+func (c *Conn) Close() error {
+	c.closeOnce.Do(func() {
+		if s := c.session; s != nil {
+			s.manager.do(func(now time.Duration) { s.end(now, ErrClosed) })
+		}
+		if c.calls != nil {
+			c.calls.close()
+		}
+		if c.ownsPD {
+			c.qp.pd.Close()
+		}
+		c.hold.release()
+	})
+	return nil
+}
