@@ -1,0 +1,227 @@
+package rsocket
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/goroce/goroce/roce"
+)
+
+// linger is the longest that Close waits for the peer's acknowledgements.
+const linger = 10 * time.Second
+
+var errLinger = fmt.Errorf("the peer did not acknowledge the last bytes within %v", linger)
+
+// A Conn is a stream. It is a [net.Conn], and safe for concurrent use.
+type Conn struct {
+	pd   *roce.PD
+	cq   *roce.CQ
+	qp   *roce.QP
+	rdma *roce.Conn
+	peer greeting
+
+	mu      sync.Mutex
+	changed sync.Cond
+	in      inflow
+	out     outflow
+	grants  int // unacknowledged
+	others  int // unacknowledged messages that are neither data nor grants
+
+	readDeadline, writeDeadline deadline
+	keepAlive                   *time.Timer
+	heard                       bool // something has completed since keepAlive last fired
+
+	writing  bool // a Write has the stream to itself
+	shutDown bool // we send no more data
+	eof      bool // the peer sends no more
+	peerGone bool // it reads no more either
+	closed   bool
+	broken   error
+
+	pump sync.WaitGroup
+}
+
+var _ net.Conn = (*Conn)(nil)
+
+// Read returns the bytes that have arrived, and waits if there are none. The
+// error is [io.EOF] only if the peer closed its side in an orderly way.
+func (c *Conn) Read(p []byte) (int, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for {
+		switch {
+		case c.closed:
+			return 0, c.opError("read", net.ErrClosed)
+		case c.readDeadline.passed:
+			return 0, c.opError("read", os.ErrDeadlineExceeded)
+		case c.in.read < c.in.arrived || len(p) == 0:
+			n := c.in.take(p)
+			c.grant()
+			return n, nil
+		case c.eof:
+			return 0, io.EOF
+		case c.broken != nil:
+			return 0, c.opError("read", c.broken)
+		}
+		c.changed.Wait()
+	}
+}
+
+// Write copies p and starts to send it. It waits while the peer has no room.
+func (c *Conn) Write(p []byte) (n int, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err := c.awaitWritable(func() bool { return !c.writing }); err != nil {
+		return 0, err
+	}
+	c.writing = true
+	defer c.changed.Broadcast()
+	for n < len(p) {
+		if err = c.awaitWritable(c.out.ready); err != nil {
+			break
+		}
+		data, to := c.out.stage(p[n:])
+		c.post(sentData, kindData|notice(len(data)), data, to)
+		n += len(data)
+	}
+	c.writing = false
+	return n, err
+}
+
+func (c *Conn) awaitWritable(ready func() bool) error {
+	for {
+		switch {
+		case c.closed:
+			return c.opError("write", net.ErrClosed)
+		case c.writeDeadline.passed:
+			return c.opError("write", os.ErrDeadlineExceeded)
+		case c.shutDown || c.peerGone:
+			return c.opError("write", syscall.EPIPE)
+		case c.broken != nil:
+			return c.opError("write", c.broken)
+		case ready():
+			return nil
+		}
+		c.changed.Wait()
+	}
+}
+
+// CloseWrite ends our half of the stream: the peer reads [io.EOF] after what was
+// written, and may go on sending.
+func (c *Conn) CloseWrite() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch {
+	case c.closed:
+		return c.opError("close", net.ErrClosed)
+	case c.shutDown || c.peerGone:
+		return nil
+	}
+	c.shutDown = true
+	c.control(noticeShutdown)
+	c.changed.Broadcast()
+	return c.opError("close", c.broken)
+}
+
+// Close ends the stream and any Read or Write in progress. As no kernel would
+// send for a program that has exited, it waits until what was written is
+// acknowledged: normally one round trip, and at most ten seconds. It fails if
+// that does not happen, unless the peer has hung up.
+func (c *Conn) Close() error {
+	c.mu.Lock()
+	if c.closed {
+		c.mu.Unlock()
+		return c.opError("close", net.ErrClosed)
+	}
+	c.closed = true
+	c.changed.Broadcast()
+	c.keepAlive.Stop()
+	c.readDeadline.set(c, time.Time{})
+	c.writeDeadline.set(c, time.Now().Add(linger))
+	c.control(noticeDisconnect)
+	for c.others > 0 && c.live() && !c.writeDeadline.passed {
+		c.changed.Wait()
+	}
+	c.writeDeadline.set(c, time.Time{})
+	var err error
+	if c.out.unacked > 0 && !c.peerGone && !errors.Is(c.broken, roce.ErrDisconnected) {
+		err = cmp.Or(c.broken, errLinger)
+	}
+	c.mu.Unlock()
+
+	c.release()
+	c.pump.Wait()
+	return c.opError("close", err)
+}
+
+// LocalAddr returns our address and RDMA-CM port, as an [Addr].
+func (c *Conn) LocalAddr() net.Addr { return Addr{c.rdma.LocalAddr()} }
+
+// RemoteAddr returns the peer's address and RDMA-CM port, as an [Addr].
+func (c *Conn) RemoteAddr() net.Addr { return Addr{c.rdma.RemoteAddr()} }
+
+// SetDeadline sets both deadlines, as [net.Conn] describes.
+func (c *Conn) SetDeadline(t time.Time) error {
+	return cmp.Or(c.SetReadDeadline(t), c.SetWriteDeadline(t))
+}
+
+// SetReadDeadline sets the deadline for present and future Reads.
+func (c *Conn) SetReadDeadline(t time.Time) error { return c.setDeadline(&c.readDeadline, t) }
+
+// SetWriteDeadline sets the deadline for present and future Writes.
+func (c *Conn) SetWriteDeadline(t time.Time) error { return c.setDeadline(&c.writeDeadline, t) }
+
+func (c *Conn) setDeadline(d *deadline, t time.Time) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed {
+		return c.opError("set", net.ErrClosed)
+	}
+	d.set(c, t)
+	return nil
+}
+
+func (c *Conn) opError(op string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return &net.OpError{Op: op, Net: network, Source: c.LocalAddr(), Addr: c.RemoteAddr(), Err: err}
+}
+
+// A deadline is guarded by its connection's lock.
+type deadline struct {
+	passed bool
+	timer  *time.Timer
+}
+
+func (d *deadline) set(c *Conn, t time.Time) {
+	if d.timer != nil {
+		d.timer.Stop()
+	}
+	*d = deadline{}
+	if t.IsZero() {
+		return
+	}
+	if d.passed = time.Until(t) <= 0; d.passed {
+		c.changed.Broadcast()
+		return
+	}
+	var timer *time.Timer
+	timer = time.AfterFunc(time.Until(t), func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		// It may have fired just as it was replaced.
+		if d.timer == timer {
+			d.passed = true
+			c.changed.Broadcast()
+		}
+	})
+	d.timer = timer
+}
