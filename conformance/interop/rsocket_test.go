@@ -76,7 +76,7 @@ func (r rstreamRun) play(t *testing.T, c net.Conn, client bool) {
 
 func TestRstream(t *testing.T) {
 	runs := []rstreamRun{
-		{name: "more messages than credits", rounds: 2, count: 500, size: 61},
+		{name: "more messages than credits", rounds: 1, count: 1100, size: 61},
 		{name: "more bytes than buffers", rounds: 2, count: 3, size: 300_001},
 		{name: "small buffers over IPv6", rounds: 3, count: 2, size: 20_001, flags: []string{"-B", "4096"}, ipv6: true},
 		{name: "loss", rounds: 1, count: 1, size: 100_001, loss: 0.03},

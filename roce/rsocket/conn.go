@@ -29,6 +29,7 @@ type Conn struct {
 
 	mu      sync.Mutex
 	changed sync.Cond
+	watch   watch
 	in      inflow
 	out     outflow
 	grants  int // unacknowledged
@@ -44,8 +45,6 @@ type Conn struct {
 	peerGone bool // it reads no more either
 	closed   bool
 	broken   error
-
-	pump sync.WaitGroup
 }
 
 var _ net.Conn = (*Conn)(nil)
@@ -70,7 +69,7 @@ func (c *Conn) Read(p []byte) (int, error) {
 		case c.broken != nil:
 			return 0, c.opError("read", c.broken)
 		}
-		c.changed.Wait()
+		c.wait()
 	}
 }
 
@@ -78,13 +77,17 @@ func (c *Conn) Read(p []byte) (int, error) {
 func (c *Conn) Write(p []byte) (n int, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if err := c.awaitWritable(func() bool { return !c.writing }); err != nil {
-		return 0, err
+	// What would end this Write also ends the one ahead of it.
+	for c.writing {
+		c.changed.Wait()
+	}
+	if len(p) == 0 {
+		return 0, c.writeError()
 	}
 	c.writing = true
 	defer c.changed.Broadcast()
 	for n < len(p) {
-		if err = c.awaitWritable(c.out.ready); err != nil {
+		if err = c.awaitRoom(); err != nil {
 			break
 		}
 		data, to := c.out.stage(p[n:])
@@ -95,22 +98,26 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 	return n, err
 }
 
-func (c *Conn) awaitWritable(ready func() bool) error {
+func (c *Conn) awaitRoom() error {
 	for {
-		switch {
-		case c.closed:
-			return c.opError("write", net.ErrClosed)
-		case c.writeDeadline.passed:
-			return c.opError("write", os.ErrDeadlineExceeded)
-		case c.shutDown || c.peerGone:
-			return c.opError("write", syscall.EPIPE)
-		case c.broken != nil:
-			return c.opError("write", c.broken)
-		case ready():
-			return nil
+		// If the connection has ended, the completions say how.
+		if err := c.writeError(); err != nil || c.out.ready() && c.rdma.Err() == nil {
+			return err
 		}
-		c.changed.Wait()
+		c.wait()
 	}
+}
+
+func (c *Conn) writeError() error {
+	switch {
+	case c.closed:
+		return c.opError("write", net.ErrClosed)
+	case c.writeDeadline.passed:
+		return c.opError("write", os.ErrDeadlineExceeded)
+	case c.shutDown || c.peerGone:
+		return c.opError("write", syscall.EPIPE)
+	}
+	return c.opError("write", c.broken)
 }
 
 // CloseWrite ends our half of the stream: the peer reads [io.EOF] after what was
@@ -126,7 +133,7 @@ func (c *Conn) CloseWrite() error {
 	}
 	c.shutDown = true
 	c.control(noticeShutdown)
-	c.changed.Broadcast()
+	c.wake()
 	return c.opError("close", c.broken)
 }
 
@@ -141,13 +148,13 @@ func (c *Conn) Close() error {
 		return c.opError("close", net.ErrClosed)
 	}
 	c.closed = true
-	c.changed.Broadcast()
+	c.wake()
 	c.keepAlive.Stop()
 	c.readDeadline.set(c, time.Time{})
 	c.writeDeadline.set(c, time.Now().Add(linger))
 	c.control(noticeDisconnect)
 	for c.others > 0 && c.live() && !c.writeDeadline.passed {
-		c.changed.Wait()
+		c.wait()
 	}
 	c.writeDeadline.set(c, time.Time{})
 	var err error
@@ -157,7 +164,6 @@ func (c *Conn) Close() error {
 	c.mu.Unlock()
 
 	c.release()
-	c.pump.Wait()
 	return c.opError("close", err)
 }
 
@@ -210,7 +216,7 @@ func (d *deadline) set(c *Conn, t time.Time) {
 		return
 	}
 	if d.passed = time.Until(t) <= 0; d.passed {
-		c.changed.Broadcast()
+		c.wake()
 		return
 	}
 	var timer *time.Timer
@@ -220,7 +226,7 @@ func (d *deadline) set(c *Conn, t time.Time) {
 		// It may have fired just as it was replaced.
 		if d.timer == timer {
 			d.passed = true
-			c.changed.Broadcast()
+			c.wake()
 		}
 	})
 	d.timer = timer

@@ -18,10 +18,10 @@ const (
 	// maxChunk lets the reader start on a long Write before all of it is there.
 	maxChunk = 64 << 10
 
-	// credits is how many data messages the peer may have on their way.
-	credits = 128
+	// credits is how many data messages the peer may send while we are not looking.
+	credits = 512
 	// maxData and maxGrants bound our own unacknowledged messages.
-	maxData, maxGrants = 128, 4
+	maxData, maxGrants = 128, 8
 	// spare is the room in both work queues for messages other than data.
 	spare = 16
 )

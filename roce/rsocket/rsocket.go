@@ -3,7 +3,7 @@
 // rdma-core's rsockets, so C programs that use rsocket(7) can be its peers.
 //
 // A stream has flow control, deadlines and half-close. It holds 768 KiB of
-// buffers and one goroutine, and notices a vanished peer within about 35 seconds
+// buffers and no goroutine, and notices a vanished peer within about 35 seconds
 // even when idle. Datagram rsockets and mapped I/O (riowrite) are not supported.
 package rsocket
 

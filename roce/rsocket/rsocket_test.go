@@ -187,10 +187,13 @@ func TestOverrunningPeerBreaksTheStream(t *testing.T) {
 	client, server := newFixture(t).pair()
 	client.mu.Lock()
 	for range tableSlots + 1 {
+		client.others++
 		client.post(sentOther, kindData|receiveOffer, make([]byte, receiveOffer), client.peer.first)
 	}
+	for client.others > 0 {
+		client.wait()
+	}
 	client.mu.Unlock()
-	<-server.rdma.Done()
 	_, err := io.ReadAll(server)
 	assert.ErrorIs(t, err, errProtocol)
 }

@@ -2,7 +2,6 @@ package rsocket
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"time"
 
@@ -42,7 +41,6 @@ func open(device *roce.Device, connect func(roce.ConnConfig) (*roce.Conn, error)
 	c.out.offers, c.out.nextSlot, c.out.limit = []roce.RemoteBuffer{c.peer.first}, 1, c.peer.credits
 	c.keepAlive = time.AfterFunc(keepAliveInterval, c.probe)
 	c.grant()
-	c.pump.Go(c.serve)
 	return c, nil
 }
 
@@ -84,25 +82,6 @@ func (c *Conn) release() {
 	}
 	if c.cq != nil {
 		c.cq.Close()
-	}
-}
-
-// serve reads completions until the stream breaks or is closed.
-func (c *Conn) serve() {
-	var batch [32]roce.Completion
-	for broken := false; !broken; {
-		n, err := c.cq.Wait(context.Background(), batch[:])
-		c.mu.Lock()
-		for i := 0; i < n && err == nil; i++ {
-			err = c.complete(&batch[i])
-		}
-		if err != nil {
-			c.fail(err)
-		}
-		c.grant()
-		c.heard, broken = true, c.broken != nil
-		c.changed.Broadcast()
-		c.mu.Unlock()
 	}
 }
 
@@ -155,7 +134,7 @@ func (c *Conn) fail(err error) {
 	if c.broken = err; errors.Is(err, roce.Flushed) || errors.Is(err, roce.ErrClosed) {
 		c.broken = cmp.Or(c.rdma.Err(), err)
 	}
-	c.changed.Broadcast()
+	c.wake()
 }
 
 func (c *Conn) live() bool { return c.broken == nil && !c.peerGone }
@@ -196,7 +175,7 @@ func (c *Conn) grant() {
 func (c *Conn) probe() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.closed || !c.live() {
+	if c.poll(); c.closed || !c.live() {
 		return
 	}
 	if !c.heard && c.others == 0 {
