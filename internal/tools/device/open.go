@@ -12,9 +12,13 @@ import (
 	"sync"
 	"syscall"
 
+	"github.com/goroce/goroce/bth"
 	"github.com/goroce/goroce/roce"
 	"github.com/goroce/goroce/transport"
 )
+
+// ErrWhichInterface means that the xdp link has several interfaces to choose from.
+var ErrWhichInterface = errors.New("the xdp link needs to know its interface: give -d or --local-addr")
 
 // OpenLink opens the link alone, with its capture and impairment. It returns
 // the address served, or the zero Addr for all.
@@ -72,11 +76,10 @@ func (o *Options) openFirstFree(p Place) (transport.Link, netip.Addr, error) {
 // Check finds now what would keep a server from opening its device once the
 // peer is known: a wrong name, a missing privilege or a taken port.
 func (o *Options) Check(p Place) error {
-	addrs, err := o.candidates(p)
+	addr, err := o.Address(p)
 	if err != nil {
 		return err
 	}
-	addr := addrs[0]
 	if !addr.IsValid() {
 		// Whoever holds the port on every address holds it here.
 		addr = netip.AddrFrom4([4]byte{127, 0, 0, 1})
@@ -142,4 +145,21 @@ func WriteStats(w io.Writer, link transport.Info, counters map[string]uint64) {
 			fmt.Fprintf(w, "  %-32s %d\n", name, n)
 		}
 	}
+}
+
+// LargestMTU returns the largest path MTU from our address local towards peer,
+// which may be of the other family.
+func (d *Device) LargestMTU(local, peer netip.Addr) bth.MTU {
+	if kind(local) == kind(peer) {
+		if _, mtu, err := d.Route(peer); err == nil && mtu.Valid() {
+			return mtu
+		}
+	}
+	// IPv6, UDP, the BTH, a RETH with an immediate, and the ICRC.
+	const overhead = 40 + 8 + bth.BTHLen + 20 + bth.ICRCLen
+	mtu := bth.MTU4096
+	for room := d.Link().MTU - overhead; mtu > bth.MTU256 && int(mtu) > room; {
+		mtu /= 2
+	}
+	return mtu
 }

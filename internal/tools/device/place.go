@@ -15,6 +15,8 @@ type Place struct {
 	Local netip.Addr
 	// GID is the index that -g or -x gave, or nil.
 	GID *int
+	// IPv6 asks for an IPv6 address, whatever the family of Peer.
+	IPv6 bool
 	// Peer is the other end, if known: the route to it chooses the address.
 	// If it is this host, the device takes a loopback address of its own.
 	Peer netip.Addr
@@ -24,6 +26,16 @@ func specific(addr netip.Addr) bool { return addr.IsValid() && !addr.IsUnspecifi
 
 // OnThisHost reports whether addr is one of this host's addresses.
 func OnThisHost(addr netip.Addr) bool { return addr.IsLoopback() || Owner(addr) != nil }
+
+// Address returns the local address that suits a place, or the zero Addr if
+// nothing decides it yet.
+func (o *Options) Address(p Place) (netip.Addr, error) {
+	addrs, err := o.candidates(p)
+	if err != nil {
+		return netip.Addr{}, err
+	}
+	return addrs[0], nil
+}
 
 // candidates returns the addresses to try in turn. The zero Addr stands for
 // all of them.
@@ -62,6 +74,10 @@ func (o *Options) candidates(p Place) ([]netip.Addr, error) {
 	case p.GID != nil:
 		gid, err := adapter.GID(*p.GID)
 		return []netip.Addr{gid}, err
+	case p.IPv6 && !addr.Is6():
+		if addr = adapter.preferred(netip.IPv6Loopback()); !addr.Is6() {
+			return nil, fmt.Errorf("%s has no global IPv6 address", adapter.Name)
+		}
 	case !adapter.Has(addr):
 		addr = adapter.preferred(peer)
 	}

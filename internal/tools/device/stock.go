@@ -1,0 +1,70 @@
+package device
+
+import (
+	"errors"
+	"fmt"
+	"strconv"
+
+	"github.com/spf13/pflag"
+)
+
+// StockFlags helps a twin take the flags of its stock tool.
+type StockFlags struct {
+	*pflag.FlagSet
+	refused error
+}
+
+// Placement adds -d, -i and the flag that chooses a GID.
+func (f *StockFlags) Placement(o *Options, gid **int, gidName, gidShort string) {
+	f.StringVarP(&o.Name, "ib-dev", "d", "", "the `device`: an interface, rxe_INTERFACE or rxe0 (default by the route to the peer)")
+	f.FuncP("ib-port", "i", "the device's `port`, which is always 1", func(s string) error {
+		if s != "1" {
+			return errors.New("a device has only port 1")
+		}
+		return nil
+	})
+	f.FuncP(gidName, gidShort, "the GID's `index`: 0 is link-local, then IPv4, then IPv6 (default by the route to the peer)", func(s string) error {
+		index, err := strconv.ParseUint(s, 0, 8)
+		*gid = new(int(index))
+		return errors.Unwrap(err)
+	})
+}
+
+// A Flag is a stock flag that a twin has no use for.
+type Flag struct {
+	Name, Short string
+	TakesValue  bool
+}
+
+// Ignore accepts flags that mean nothing here.
+func (f *StockFlags) Ignore(flags ...Flag) {
+	for _, flag := range flags {
+		f.hidden(flag, func() {})
+	}
+}
+
+// Refuse accepts flags that we cannot honour, so that Refused can name them.
+func (f *StockFlags) Refuse(reason string, flags ...Flag) {
+	for _, flag := range flags {
+		name := "--" + flag.Name
+		if flag.Short != "" {
+			name = fmt.Sprintf("-%s (%s)", flag.Short, name)
+		}
+		f.hidden(flag, func() { f.refused = fmt.Errorf("%s is not supported: %s", name, reason) })
+	}
+}
+
+// Refused returns an error if the command line had a flag given to Refuse.
+func (f *StockFlags) Refused() error { return f.refused }
+
+func (f *StockFlags) hidden(flag Flag, seen func()) {
+	f.FuncP(flag.Name, flag.Short, "", func(string) error {
+		seen()
+		return nil
+	})
+	added := f.Lookup(flag.Name)
+	added.Hidden = true
+	if !flag.TakesValue {
+		added.NoOptDefVal = "true"
+	}
+}
