@@ -12,5 +12,5 @@ func (o *Options) openAt(addr netip.Addr) (transport.Link, error) {
 	if o.Link == Raw || o.Link == XDP {
 		return nil, fmt.Errorf("the %s link is not available", o.Link)
 	}
-	return transport.OpenUDP(transport.UDPConfig{Addr: addr, Port: o.UDPPort, Queues: o.Queues, NoOffload: o.NoOffload})
+	return transport.OpenUDP(transport.UDPConfig{Addr: addr, Port: o.UDPPort, AnyPort: o.AnyPort, Queues: o.Queues, NoOffload: o.NoOffload})
 }

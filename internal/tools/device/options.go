@@ -36,6 +36,7 @@ type Options struct {
 	Link      LinkKind
 	LocalAddr netip.Addr
 	UDPPort   uint16
+	AnyPort   bool // take a free port instead; it has no flag
 	Queues    int
 	NoOffload bool
 	XDPMode   string // "auto", "native" or "generic"

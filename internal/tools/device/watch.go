@@ -77,10 +77,12 @@ func (w *Watch) run(d *Device, config WatchConfig) error {
 		if err := FirstFailure(config.QPs); err != nil {
 			return err
 		}
-		// One long message can take a while. "Not ready" is no sign of progress.
-		counters := d.Counters()
-		if h := counters["rcvd_pkts"] - counters["rcvd_rnr_err"] - counters["send_rnr_err"]; h > heard {
-			heard, quiet = h, 0
+		// One long message can take a while. Neither "not ready" nor the odd
+		// probe is a sign of progress.
+		const probes = 2
+		counters, before := d.Counters(), heard
+		if heard = counters["rcvd_pkts"] - counters["rcvd_rnr_err"] - counters["send_rnr_err"]; heard > before+probes {
+			quiet = 0
 			continue
 		}
 		limit := Patience

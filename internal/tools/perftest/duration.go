@@ -5,9 +5,15 @@ import (
 	"time"
 
 	"github.com/goroce/goroce/internal/tools/device"
+	"github.com/goroce/goroce/roce"
 )
 
 var errTimeUp = errors.New("the duration is over")
+
+// peerLeft reports whether err is what a peer's ordinary exit can cause.
+func peerLeft(err error) bool {
+	return errors.Is(err, device.ErrPeerGone) || errors.Is(err, roce.RetryExceeded) || errors.Is(err, roce.Flushed)
+}
 
 // timed lets loop run for the duration, and returns the progress made between
 // the margins. Another goroutine takes the samples, so the loop needs no clock.
@@ -44,7 +50,7 @@ func (r *runner) timed(w *device.Watch, loop func() error, report func(mark)) (m
 	err := loop()
 	w.Stop(err)
 	// Each end keeps its own time, and the first to finish may simply leave.
-	if <-sampled && (errors.Is(err, errTimeUp) || errors.Is(err, device.ErrPeerGone)) {
+	if <-sampled && (errors.Is(err, errTimeUp) || peerLeft(err)) {
 		err = nil
 	}
 	if err == nil && sample.count == 0 {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/goroce/goroce/bth"
+	"github.com/goroce/goroce/bth/mad"
 	"github.com/goroce/goroce/internal/tools/device"
 	"github.com/goroce/goroce/roce"
 )
@@ -29,11 +30,14 @@ type flow struct {
 }
 
 // allocate creates the queue pairs and their memory.
-func (r *runner) allocate(ctx context.Context) (err error) {
+func (r *runner) allocate() (err error) {
 	if r.pd, err = r.device.AllocPD(); err != nil {
 		return err
 	}
 	config := roce.QPConfig{Transport: r.Transport, SendDepth: 1, RecvDepth: 1, QKey: udQKey}
+	if r.CM {
+		config.QKey = mad.UDPQKey
+	}
 	if r.Latency {
 		config.SendDepth = latencyDepth
 	} else if r.sends() {
@@ -50,7 +54,7 @@ func (r *runner) allocate(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	config.SendCQ, config.SRQ = r.cq, r.srq
+	config.SendCQ, config.SRQ, r.qkey = r.cq, r.srq, config.QKey
 	r.flows = make([]flow, r.QPs)
 	for i := range r.flows {
 		f := &r.flows[i]
@@ -59,19 +63,9 @@ func (r *runner) allocate(ctx context.Context) (err error) {
 		} else if err := r.allocateMemory(f); err != nil {
 			return err
 		}
-	}
-	if r.CM {
-		err = r.connectOverCM(ctx, config)
-	} else {
-		for i := 0; i < r.QPs && err == nil; i++ {
-			r.flows[i].qp, err = r.pd.CreateQP(config)
+		if f.qp, err = r.pd.CreateQP(config); err != nil {
+			return err
 		}
-	}
-	if err != nil {
-		return err
-	}
-	for i := range r.flows {
-		f := &r.flows[i]
 		memory := f.target.Remote()
 		f.ours = key{ReadDepth: uint32(r.ReadDepth), QPN: f.qp.QPN(), PSN: f.qp.PSN(), RKey: memory.Key, Addr: memory.Addr, GID: r.local.As16()}
 		r.qps = append(r.qps, f.qp)
@@ -144,12 +138,15 @@ func (r *runner) connect(context.Context) error {
 		if f.to.AH != nil {
 			continue // the connection manager has looked it up
 		}
+		if r.CM {
+			f.theirs.GID = r.control.conn.RemoteAddr().Addr().As16()
+		}
 		peer, err := device.PeerGID(f.theirs.GID, r.local)
 		if err != nil {
 			return err
 		}
 		if r.Transport == bth.UD {
-			f.to = roce.Destination{QPN: f.theirs.QPN, QKey: udQKey}
+			f.to = roce.Destination{QPN: f.theirs.QPN, QKey: r.qkey}
 			if f.to.AH, err = r.device.CreateAH(peer, r.path()); err != nil {
 				return err
 			}

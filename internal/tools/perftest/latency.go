@@ -68,7 +68,7 @@ func (l *rally) run() error {
 	for l.sent < l.posted {
 		err := l.reap()
 		// After the last WRITE the peer leaves, and its last ACK may be lost.
-		if l.Verb == Write && (errors.Is(err, device.ErrPeerGone) || errors.Is(err, roce.RetryExceeded)) {
+		if l.Verb == Write && peerLeft(err) {
 			return nil
 		} else if err != nil {
 			return err

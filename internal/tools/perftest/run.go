@@ -32,6 +32,8 @@ type runner struct {
 	srq   *roce.SRQ
 	flows []flow
 	qps   []*roce.QP
+	qkey  bth.QKey
+	conns []*roce.Conn // with -R
 
 	report Report
 }
@@ -122,7 +124,11 @@ func steps(ctx context.Context, list ...step) error {
 // setUp connects the queue pairs. Each kind of test has its own order of
 // exchanges, and none of them may be left out.
 func (r *runner) setUp(ctx context.Context) error {
-	if err := r.allocate(ctx); err != nil {
+	err := errors.Join(r.checkGID(), r.allocate())
+	if err == nil && r.CM {
+		err = r.connectOverCM(ctx)
+	}
+	if err != nil {
 		return err
 	}
 	switch {
@@ -230,7 +236,7 @@ func (r *runner) close(ctx context.Context) error {
 func (r *runner) linger(ctx context.Context) {
 	limit := 5 * time.Second
 	if r.control != nil && r.client() {
-		limit = time.Second // a stock server waits for us to go first
+		limit = time.Second / 2 // a stock server waits for us to go first
 	}
 	select {
 	case <-r.channel.Gone():
