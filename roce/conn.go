@@ -35,8 +35,8 @@ type ConnConfig struct {
 	// MTU is the path MTU to ask for, or the largest to accept. Zero means the
 	// largest that our side of the route carries.
 	MTU bth.MTU
-	// Path, on the accepting side, gives only HopLimit and UDPPort; the rest is
-	// the dialler's choice.
+	// Path, on the accepting side, gives only HopLimit; the rest is the dialler's
+	// choice. A listener answers to the UDP port on which it receives.
 	Path PathOptions
 	// Reliability is nil for [DefaultReliability]. The dialler's Timeout and
 	// RetryCount serve both ends, each end's RNRRetry governs the other's

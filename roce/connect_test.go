@@ -262,7 +262,29 @@ func TestUnreachableSourceStallsNobody(t *testing.T) {
 	assert.Equal(t, m.nearAddr, server.RemoteAddr().Addr())
 }
 
+func TestManySourcesAreNotAllRemembered(t *testing.T) {
+	m := newMeeting(t, roce.ConnConfig{})
+	client, server := m.connect(roce.ConnConfig{})
+	sources := make([]netip.Addr, roce.MaxWays+200)
+	for i := range sources {
+		sources[i] = netip.AddrFrom4([4]byte{198, 19, byte(i >> 8), byte(i)})
+	}
+	crowd := checked(roce.Open(roce.Config{Link: checked(m.Attach(sources...))(t)}))(t)
+	defer crowd.Close()
+	for _, source := range sources {
+		_, _, err := crowd.ResolveUD(t.Context(), m.at(9), nil, roce.PathOptions{LocalAddr: source})
+		requireRejected(t, err, mad.ReasonNoListener)
+	}
+	assert.Equal(t, roce.MaxWays, m.far.Ways())
+	server.Close()
+	<-client.Done()
+}
+
 func TestConnectionCyclesLeakNothing(t *testing.T) {
+	cycles := 10_000
+	if testing.Short() {
+		cycles = 500
+	}
 	// The bubble fails the test if a goroutine is left, and skips time-wait.
 	synctest.Test(t, func(t *testing.T) {
 		small := roce.ConnConfig{MaxMessage: 64}
@@ -282,7 +304,7 @@ func TestConnectionCyclesLeakNothing(t *testing.T) {
 			return int64(stats.HeapAlloc), runtime.NumGoroutine()
 		}
 		heap, goroutines := after(500)
-		laterHeap, laterGoroutines := after(10_000)
+		laterHeap, laterGoroutines := after(cycles)
 		assert.Less(t, laterHeap-heap, int64(160_000), "16 bytes a cycle; a kept QPN or ID costs more")
 		assert.LessOrEqual(t, laterGoroutines, goroutines)
 		assert.Zero(t, m.near.Counters()["cm_connections"]+m.far.Counters()["cm_connections"])

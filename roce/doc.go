@@ -1,8 +1,11 @@
 // Package roce is RDMA over RoCEv2 in user space, wire-compatible with Linux
 // Soft-RoCE (rxe). It needs no privilege, kernel module or cgo.
 //
-// [Open] makes a [Device]. Most programs then dial or listen, and use the
-// blocking calls of the connection. Underneath are the verbs: a [PD] holds
+// Most programs [Dial] or [Listen], and use the blocking calls of a [Conn]. To
+// choose the link or any setting, [Open] a [Device] and dial or listen on that.
+// Package rsocket has net.Conn, and rocetest connections for tests.
+//
+// Underneath are the verbs: a [PD] holds
 // memory regions ([MR]) and queue pairs ([QP]); work is posted to a QP, and
 // its completions are read from a [CQ].
 //

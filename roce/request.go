@@ -148,8 +148,10 @@ func (r *Request) reply(c *Conn, config *ConnConfig) error {
 	if t := req.Path.AckTimeout; t != 0 {
 		own.Timeout = min(t, maxPeerAckTimeout)
 	}
-	path := config.Path
-	path.LocalAddr, path.TrafficClass, path.FlowLabel = r.local.Addr(), req.Path.TrafficClass&^bth.CE, req.Path.FlowLabel
+	path := PathOptions{
+		LocalAddr: r.local.Addr(), HopLimit: config.Path.HopLimit,
+		TrafficClass: req.Path.TrafficClass &^ bth.CE, FlowLabel: req.Path.FlowLabel,
+	}
 	if err := c.connect(req.QPN, req.StartingPSN, path, own); err != nil {
 		return err
 	}

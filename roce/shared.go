@@ -35,7 +35,7 @@ func Dial(ctx context.Context, address string) (*Conn, error) {
 }
 
 // Listen is [Device.Listen] with nothing but an address, on a shared device as
-// for [Dial].
+// for [Dial]. Answer the requests taken with [Listener.Next] before closing it.
 func Listen(ctx context.Context, address string) (*Listener, error) {
 	at, err := resolve(ctx, address)
 	var h *hold

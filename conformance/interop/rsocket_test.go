@@ -81,13 +81,7 @@ func TestRstream(t *testing.T) {
 		{name: "small buffers over IPv6", rounds: 3, count: 2, size: 20_001, flags: []string{"-B", "4096"}, ipv6: true},
 		{name: "loss", rounds: 1, count: 1, size: 100_001, loss: 0.03},
 	}
-	labtest.EachGuest(t, func(t *testing.T, l *lab.Lab, guest *lab.Node) {
-		var device *roce.Device
-		require.NoError(t, l.Do(func() (err error) {
-			device, err = roce.Open(roce.Config{})
-			return err
-		}))
-		defer device.Close()
+	eachGuestWithDevice(t, func(t *testing.T, l *lab.Lab, guest *lab.Node, device *roce.Device) {
 		for i, run := range runs {
 			addrOf, port := (*lab.Node).IPv4, uint16(7480+i)
 			if run.ipv6 {
