@@ -1,0 +1,146 @@
+package capture
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+	"unicode/utf16"
+
+	"github.com/goroce/goroce/bth"
+)
+
+// maxText bounds hex input, which is read whole.
+const maxText = 16 << 20
+
+var errNotACapture = errors.New("the input is not pcap, pcapng or a packet in hex")
+
+func openHex(in io.Reader) (func(*Frame) error, error) {
+	raw, err := io.ReadAll(io.LimitReader(in, maxText+1))
+	if err != nil {
+		return nil, err
+	}
+	text := decodeText(raw)
+	if strings.ContainsRune(text, 0) {
+		return nil, fmt.Errorf("%w: it begins % x; 'editcap -F pcapng' converts other capture formats", errNotACapture, raw[:min(len(raw), 8)])
+	}
+	if len(raw) > maxText {
+		return nil, fmt.Errorf("the input is text of over %d MiB: convert it with text2pcap", maxText>>20)
+	}
+	var dump hexDump
+	if err := dump.parse(text); err != nil {
+		return nil, err
+	}
+	if len(dump.data) == 0 {
+		return nil, errNotACapture
+	}
+	at := 0
+	for at < len(dump.lines) && !dump.startsPacket(at) {
+		at++ // a number in a heading, say
+	}
+	if at == len(dump.lines) {
+		return nil, fmt.Errorf("the hex (%d bytes, from % x) does not begin with an Ethernet, IP or BTH header: paste the packet from one of those on",
+			len(dump.data), dump.data[:min(len(dump.data), 8)])
+	}
+	return func(f *Frame) error {
+		if at == len(dump.lines) {
+			return io.EOF
+		}
+		at = dump.packet(at, f)
+		return nil
+	}, nil
+}
+
+// decodeText undoes what Windows tools do to text: UTF-16 and byte-order marks.
+func decodeText(b []byte) string {
+	var order binary.ByteOrder
+	switch {
+	case bytes.HasPrefix(b, []byte{0xFF, 0xFE}), len(b) > 4 && b[0] != 0 && b[1] == 0 && b[3] == 0:
+		order = binary.LittleEndian
+	case bytes.HasPrefix(b, []byte{0xFE, 0xFF}), len(b) > 4 && b[1] != 0 && b[0] == 0 && b[2] == 0:
+		order = binary.BigEndian
+	}
+	text := string(b)
+	if order != nil {
+		units := make([]uint16, len(b)/2)
+		for i := range units {
+			units[i] = order.Uint16(b[2*i:])
+		}
+		text = string(utf16.Decode(units))
+	}
+	return strings.NewReplacer("\uFEFF", "", "\x1a", "", "\r\n", "\n", "\r", "\n").Replace(text)
+}
+
+func (d *hexDump) startsPacket(line int) bool {
+	_, _, _, ok := sniff(d.data[d.lines[line].start:])
+	return ok
+}
+
+// packet fills f with the packet that starts at a line, and returns the line
+// at which the next one starts. People break lines anywhere, so the packet's
+// own length counts for more than the layout does.
+func (d *hexDump) packet(line int, f *Frame) (next int) {
+	start, end := d.lines[line].start, len(d.data)
+	link, skip, length, _ := sniff(d.data[start:])
+	for next = line + 1; next < len(d.lines); next++ {
+		l := d.lines[next]
+		if l.start-start < skip+length && !l.afterBreak || l.start-start <= skip {
+			continue
+		}
+		// Within an IP packet, what looks like a bare BTH is that packet's own,
+		// and so is an IP header that follows the Ethernet header.
+		other, _, _, ok := sniff(d.data[l.start:])
+		if ok && (other == link || l.start-start >= skip+length) {
+			end = l.start
+			break
+		}
+	}
+	f.Link, f.Data = link, d.data[start+skip:end]
+	return next
+}
+
+// sniff says what b begins with, how many bytes of Ethernet preamble to skip,
+// and the least length of the packet after them.
+func sniff(b []byte) (link LinkType, skip, length int, ok bool) {
+	if n := ipLength(b); n > 0 {
+		return LinkRaw, 0, n, true
+	}
+	if bytes.HasPrefix(b, []byte("\x55\x55\x55\x55\x55\x55\x55\xd5")) {
+		skip, b = 8, b[8:]
+	}
+	for at := 12; at+2 <= len(b) && at <= 20; at += 4 {
+		switch binary.BigEndian.Uint16(b[at:]) {
+		case 0x8100, 0x88A8, 0x9100:
+			continue
+		case 0x0800, 0x86DD:
+			if n := ipLength(b[at+2:]); n > 0 {
+				return LinkEthernet, skip, at + 2 + n, true
+			}
+		case 0x8915:
+			if len(b) >= at+8 {
+				return LinkEthernet, skip, at + 2 + bth.GRHLen + int(binary.BigEndian.Uint16(b[at+6:])), true
+			}
+		}
+		break
+	}
+	if skip == 0 && len(b) >= bth.BTHLen+bth.ICRCLen && bth.Opcode(b[0]).Known() && b[1]&0x0F == 0 &&
+		b[2]&0x7F == 0x7F && b[3] == 0xFF && b[4]&0x3F == 0 && b[8]&0x7F == 0 {
+		return LinkBTH, 0, bth.Opcode(b[0]).HeaderLen() + bth.ICRCLen, true
+	}
+	return 0, 0, 0, false
+}
+
+// ipLength returns the length of the UDP, TCP or ICMP packet that b begins
+// with, or 0.
+func ipLength(b []byte) int {
+	usual := func(protocol byte) bool { return protocol == 17 || protocol == 6 || protocol == 1 || protocol == 58 }
+	switch {
+	case len(b) >= 20 && b[0] == 0x45 && b[6]&0x9F == 0 && usual(b[9]):
+		return int(binary.BigEndian.Uint16(b[2:]))
+	case len(b) >= 40 && b[0]>>4 == 6 && b[4] < 0x24 && usual(b[6]):
+		return 40 + int(binary.BigEndian.Uint16(b[4:]))
+	}
+	return 0
+}
