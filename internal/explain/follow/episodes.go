@@ -1,0 +1,235 @@
+package follow
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/goroce/goroce/bth"
+)
+
+// maxEpisodes bounds the recoveries of one requester that wait for their end.
+const maxEpisodes = 32
+
+// A cause is why a requester went back.
+type cause uint8
+
+const (
+	unprompted cause = iota
+	sequenceNAK
+	notReady
+	replyLost
+)
+
+// An episode is one recovery: its cause, the retransmission, and the answer.
+type episode struct {
+	cause cause
+	psn   bth.PSN       // that the cause names, or else the first resent
+	since time.Duration // when the trouble began
+
+	original  Sighting // of the PSN, if the capture has it
+	gapFrame  int      // or else the frame that showed it missing
+	nakFrame  int
+	naks      int
+	asked     time.Duration // the wait in an RNR NAK
+	ackFrame  int           // a response that had covered the PSN already
+	midRead   bool          // the PSN is inside a READ
+	waited    time.Duration // from since to the first retransmission
+	operation bth.Operation
+
+	firstFrame, lastFrame int
+	packets, late, rounds int // late: never captured before, and not asked for
+
+	answered   int
+	answeredAt time.Duration
+}
+
+func (v *visit) begin(r *requests, e *episode) *episode {
+	if len(r.episodes) == maxEpisodes {
+		v.conclude(r, r.episodes[0])
+		r.episodes = slices.Delete(r.episodes, 0, 1)
+	}
+	r.episodes = append(r.episodes, e)
+	return e
+}
+
+// unanswered returns the latest episode if it is still open for this PSN.
+func (r *requests) unanswered(psn bth.PSN) *episode {
+	if n := len(r.episodes); n > 0 && r.episodes[n-1].psn == psn && r.episodes[n-1].answered == 0 {
+		return r.episodes[n-1]
+	}
+	return nil
+}
+
+// askedToResend takes a sequence NAK or an RNR NAK.
+func (v *visit) askedToResend(r *requests, syndrome bth.Syndrome) {
+	p := v.p
+	e := &episode{cause: sequenceNAK, psn: p.PSN, since: p.Time, nakFrame: p.Frame, naks: 1}
+	if syndrome.IsRNR() {
+		e.cause, e.asked = notReady, syndrome.RNRTimer().Duration()
+	}
+	if r == nil {
+		v.findings.add(e.finding(v.flow.lane, false))
+		return
+	}
+	// rxe follows an RNR NAK with a sequence NAK for the same PSN.
+	if open := r.unanswered(p.PSN); open != nil && (open.cause == e.cause || open.cause == notReady) {
+		if r.cause = open; open.cause == e.cause {
+			open.naks++
+		}
+		return
+	}
+	if s := r.find(p.PSN); s != nil {
+		e.original, e.operation = s.Sighting, s.opcode.Operation()
+	} else if h := r.holes.at(p.PSN); h != nil {
+		e.gapFrame = h.frame
+	}
+	r.cause = v.begin(r, e)
+}
+
+// goBack starts a run of retransmissions with s.
+func (v *visit) goBack(r *requests, s, original *sent) {
+	e := r.cause
+	if e != nil && s.psn.Sub(e.psn) <= 0 {
+		r.cause = nil
+	} else if e = r.unanswered(s.psn); e == nil {
+		e = v.begin(r, &episode{psn: s.psn, since: s.time, operation: s.opcode.Operation()})
+		if original != nil {
+			e.original, e.since, e.midRead = original.Sighting, original.time, original.psn != s.psn
+		}
+		if r.answered && s.psn.Sub(r.acked) < 0 {
+			e.ackFrame = r.ackFrame
+		}
+	}
+	if e.rounds++; e.rounds == 1 {
+		e.firstFrame, e.waited = s.Frame, max(s.time-e.since, 0)
+	}
+	r.run = e
+}
+
+// retransmitted adds s to the run. It was missed if this is its first sighting.
+func (v *visit) retransmitted(r *requests, s *sent, missed bool) {
+	e := r.run
+	if peer := v.flow.peer(); peer != nil && s.needsReply() {
+		for i := range peer.responses.holes {
+			if h := &peer.responses.holes[i]; h.to.Sub(s.psn) > 0 && h.from.Sub(s.end()) < 0 {
+				if e.cause == unprompted {
+					e.cause, e.psn, e.gapFrame, e.answered = replyLost, later(h.from, s.psn), h.frame, 0
+				}
+				h.asked = true
+			}
+		}
+	}
+	s.resent, e.lastFrame = true, s.Frame
+	if missed && e.cause == unprompted && e.late == e.packets {
+		e.packets++
+		e.late++
+		v.step.mark(Resent, "late or resent")
+		return
+	}
+	if e.late == e.packets { // more follows them, so they were resent after all
+		r.resent += e.late
+	}
+	e.packets++
+	r.resent++
+	v.step.mark(Resent, "resent")
+}
+
+// conclude reports an episode.
+func (a *Analyzer) conclude(r *requests, e *episode) {
+	if r.cause == e {
+		r.cause = nil
+	}
+	if r.run == e {
+		r.run = nil
+	}
+	switch {
+	case e.cause == unprompted && e.late == e.packets:
+		a.tally(r.lane, KindReordering, Event, e.firstFrame, textReordered)
+	case r.lane.flow.transport == bth.UC:
+		a.tally(r.lane, KindRetransmission, Event, e.firstFrame, "A UC packet came again. UC never retransmits, so the network duplicated it.")
+	default:
+		a.findings.add(e.finding(r.lane, r.answered))
+	}
+}
+
+// finding tells the episode. Unless bothWays, the capture has only the
+// requests or only the responses.
+func (e *episode) finding(lane *Lane, bothWays bool) Finding {
+	f := Finding{Severity: Event, PSN: &e.psn, lane: lane, Frames: []int{e.original.Frame, e.gapFrame, e.nakFrame, e.firstFrame, e.answered}}
+	var text strings.Builder
+	say := func(format string, args ...any) { fmt.Fprintf(&text, format+" ", args...) }
+	psn := fmt.Sprintf("PSN %d", e.psn)
+	if e.original.Frame != 0 {
+		psn += fmt.Sprintf(" (frame %d)", e.original.Frame)
+	}
+	f.Kind = KindLoss
+	switch {
+	case e.cause == notReady:
+		f.Kind = KindRNR
+		say("The receiver was not ready for %s: it had no receive posted. Its RNR NAK in frame %d asks for a wait of %s.", psn, e.nakFrame, Duration(e.asked))
+		if e.naks > 1 {
+			say("It refused %d times in all.", e.naks)
+		}
+	case e.cause == sequenceNAK:
+		if e.gapFrame != 0 {
+			say("%s was lost: it is missing before frame %d.", psn, e.gapFrame)
+		} else if f.Lost = e.original; e.original.Frame != 0 {
+			say("%s was lost, or overtaken, beyond the capture point.", psn)
+		} else {
+			say("%s was lost.", psn)
+		}
+		say("The responder asked for it with a sequence NAK in frame %d.", e.nakFrame)
+	case e.cause == replyLost:
+		f.Frames[0] = 0
+		say("The %v response with PSN %d was lost: it is missing before frame %d.", e.operation, e.psn, e.gapFrame)
+	case e.late > 0:
+		say("%s was lost: it first appears after later PSNs. No NAK for it is in the capture.", psn)
+	case e.midRead:
+		say("The READ response with PSN %d did not reach the requester, which had asked for it in frame %d.", e.psn, e.original.Frame)
+	case !bothWays && e.rounds == 1 || e.original.Frame == 0:
+		f.Kind = KindRetransmission
+		say("%s was sent again; the capture does not show why.", psn)
+	case e.ackFrame != 0:
+		f.Kind, f.Frames = KindTimeout, append(f.Frames, e.ackFrame)
+		say("%s had been answered by frame %d, but the answer was lost or late, and the requester timed out.", psn, e.ackFrame)
+	default:
+		f.Kind = KindTimeout
+		say("%s got no answer that the capture shows, and the requester timed out.", psn)
+	}
+	e.tellRecovery(say, bothWays)
+	f.Text = strings.TrimSpace(text.String())
+	return f
+}
+
+func (e *episode) tellRecovery(say func(string, ...any), bothWays bool) {
+	if e.packets == 0 {
+		if e.answered != 0 {
+			say("It was acknowledged in frame %d with no further retransmission.", e.answered)
+		} else {
+			say("No retransmission is in the capture.")
+		}
+		return
+	}
+	frames := fmt.Sprintf("frame %d", e.firstFrame)
+	if e.lastFrame != e.firstFrame {
+		frames = fmt.Sprintf("frames %d to %d", e.firstFrame, e.lastFrame)
+	}
+	if e.rounds > 1 {
+		frames += fmt.Sprintf(", in %d attempts", e.rounds)
+	}
+	after := "The"
+	if e.waited > 0 && e.cause != replyLost {
+		after = "After " + Duration(e.waited) + " the"
+	}
+	say("%s requester went back and retransmitted %s (%s).", after, Plural(e.packets, "packet"), frames)
+	switch {
+	case e.answered != 0:
+		say("Recovered: frame %d answers it.", e.answered)
+	case bothWays:
+		say("The capture ends with it unanswered.")
+	case e.rounds > 1:
+		say("If the capture has both directions, the peer is dropping these silently: check the QP number, the addresses and its state.")
+	}
+}
