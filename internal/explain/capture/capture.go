@@ -56,7 +56,7 @@ func (e *DamageError) Error() string {
 	if errors.Is(e.Cause, io.ErrUnexpectedEOF) {
 		return fmt.Sprintf("the file is cut short after frame %d", e.After)
 	}
-	return fmt.Sprintf("the file is damaged after frame %d: %v", e.After, e.Cause)
+	return fmt.Sprintf("nothing can be read after frame %d: %v", e.After, e.Cause)
 }
 
 func (e *DamageError) Unwrap() error { return e.Cause }

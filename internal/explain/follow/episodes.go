@@ -223,7 +223,11 @@ func (e *episode) tellRecovery(say func(string, ...any), bothWays bool) {
 	if e.waited > 0 && e.cause != replyLost {
 		after = "After " + Duration(e.waited) + " the"
 	}
-	say("%s requester went back and retransmitted %s (%s).", after, Plural(e.packets, "packet"), frames)
+	noun := "packet"
+	if e.cause == replyLost || e.midRead {
+		noun = "request"
+	}
+	say("%s requester went back and retransmitted %s (%s).", after, Plural(e.packets, noun), frames)
 	switch {
 	case e.answered != 0:
 		say("Recovered: frame %d answers it.", e.answered)

@@ -27,7 +27,8 @@ func (a *Analyzer) Finish() *Report {
 }
 
 // pairByAddress joins what no response could join, where there is no choice:
-// the two directions of UC, and half a handshake with the flow that follows it.
+// half a handshake with the flow that follows it, the two directions of UC, and
+// responses with requests that they only come near.
 func (a *Analyzer) pairByAddress() {
 	type group struct {
 		hostPair
@@ -53,7 +54,11 @@ func (a *Analyzer) pairByAddress() {
 			c, own := blank.conn, f.conn
 			c.flows[slices.Index(c.flows[:], blank)], blank.lane.flow, f.conn, own.flows = f, f, c, [2]*flow{}
 			c.packets, c.lastFrame, c.mtu = c.packets+own.packets, max(c.lastFrame, own.lastFrame), cmp.Or(c.mtu, own.mtu)
-		case g.transport == bth.UC && len(back) == 1 && back[0] != f && back[0].peer() == nil:
+		case len(back) != 1 || back[0] == f || back[0].peer() != nil:
+		case g.transport == bth.UC:
+			f.conn.absorb(back[0].conn, ByAddress)
+		case f.requests.started && back[0].responses.started && f.requests.near(back[0].responses.last):
+			f.requests.early = earlyACK{frame: back[0].conn.lastFrame, psn: back[0].responses.last}
 			f.conn.absorb(back[0].conn, ByAddress)
 		}
 	}
