@@ -30,7 +30,7 @@ var rows = [][]string{
 	{"rocetest", "rsocket", "internal/sim", "internal/tools", "internal/explain"},
 	{"internal/lesson", "internal/peer", "examples"},
 	{"conformance"},
-	{"internal/bench", "internal/labcmd", "internal/labtest"},
+	{"internal/bench", "internal/conformcmd", "internal/labcmd", "internal/labtest"},
 	{"cmd"},
 }
 

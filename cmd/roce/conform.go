@@ -1,0 +1,247 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/netip"
+	"os"
+	"slices"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/goroce/goroce/bth"
+	"github.com/goroce/goroce/conformance"
+	"github.com/goroce/goroce/conformance/agent"
+	"github.com/goroce/goroce/conformance/lab"
+	"github.com/goroce/goroce/internal/conformcmd"
+	"github.com/goroce/goroce/internal/tools/device"
+	"github.com/goroce/goroce/roce"
+	"github.com/goroce/goroce/transport"
+)
+
+func init() { register(newConformCommand) }
+
+type conformFlags struct {
+	self, ipv6, list, json, agentSource bool
+	kernel, agent, device, reset        string
+	pattern, junit, deviations          string
+	has                                 []string
+
+	remote  netip.Addr
+	bare    conformance.BareDevice
+	options conformance.Options
+	link    device.Options
+	frames  frameFlags
+}
+
+// The flags that only some kinds of target take.
+var (
+	conformBareFlags = []string{"qpn", "remote-qpn", "psn", "rkey", "va", "size", "has", "reset"}
+	conformLinkFlags = []string{"link", "local-addr", "udp-port", "impair", "stats", "no-offload", "xdp-mode"}
+	conformWireFlags = slices.Concat(conformLinkFlags, []string{"remote-addr", "frame-socket", "frame-listen", "tap", "local-mac", "remote-mac"})
+)
+
+func newConformCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "conform (--self | --lab SERIES | --agent LINE --remote-addr A | --remote-qpn N --remote-addr A ...)",
+		GroupID: groupTest,
+		Short:   "Run the packet-level conformance suite against a device",
+		Long: `Play the peer of a RoCEv2 device, packet by packet, and judge its answers.
+The device is our own stack (--self), kernel rxe in a lab of its own (--lab),
+any verbs device with the agent on its machine (--agent), or a device without
+software, described by --remote-qpn and the flags that go with it.
+The exit status is 1 if a case fails. See docs/conformance.md.`,
+		Example: `  roce conform --self
+  roce conform --lab 6.12 --run '^requester/' --junit rxe.xml
+  roce conform --agent 'ssh nic-host ./roce-agent' --device mlx5_0 --remote-addr 192.0.2.2
+  roce conform --frame-socket sim.sock --local-addr 192.0.2.1 --remote-addr 192.0.2.2 \
+      --qpn 0x42 --remote-qpn 0x77 --psn 0 --rkey 0xabcd --va 0x10000 --size 65536 --stretch 100`,
+		Args: cobra.NoArgs,
+	}
+	var f conformFlags
+	flags := cmd.Flags()
+	flags.SortFlags = false
+	flags.BoolVar(&f.self, "self", false, "test our own stack")
+	flags.StringVar(&f.kernel, "lab", "", "test kernel rxe of this `series`, 6.12 or 6.1")
+	flags.BoolVar(&f.ipv6, "ipv6", false, "with --self or --lab, use IPv6")
+	flags.StringVar(&f.agent, "agent", "", "test a verbs device; this shell `line` runs the agent on its machine")
+	flags.StringVar(&f.device, "device", "", "with --agent, the device's `name`, or name:port (default the first)")
+	flags.BoolVar(&f.agentSource, "agent-source", false, "print the agent's C source")
+	flags.TextVar(&f.remote, "remote-addr", netip.Addr{}, "the device's IP `address`")
+
+	flags.Uint32Var((*uint32)(&f.bare.QPN), "remote-qpn", 0, "test a device without software, whose queue pair has this `number`")
+	flags.Uint32Var((*uint32)(&f.bare.PeerQPN), "qpn", 0, "our queue pair's `number`, to which that device responds")
+	flags.Uint32Var((*uint32)(&f.bare.PSN), "psn", 0, "the first `PSN` that it expects")
+	flags.Uint32Var((*uint32)(&f.bare.Region.Key), "rkey", 0, "the `key` of its region, which the suite overwrites")
+	flags.Uint64Var(&f.bare.Region.Addr, "va", 0, "the region's `address`")
+	flags.IntVar(&f.bare.Region.Size, "size", 0, "the region's length in `bytes`, at least eight path MTUs")
+	flags.StringSliceVar(&f.has, "has", []string{"write", "read"}, "`what` it implements, of write, read, atomic and cm")
+	flags.StringVar(&f.reset, "reset", "", "a shell `line` that puts its queue pair back as at first, for the cases that end in an error")
+
+	flags.BoolVar(&f.list, "list", false, "print the cases with their rules and sources, and run nothing")
+	flags.StringVar(&f.pattern, "run", "", "only the cases whose names match this `regexp`")
+	flags.Float64Var(&f.options.Stretch, "stretch", 1, "multiply all timing by this `factor`, for a slow device")
+	flags.IntVar((*int)(&f.options.MTU), "mtu", int(bth.MTU1024), "the path MTU in `bytes`")
+	flags.IntVar(&f.options.Parallel, "parallel", 0, "the `number` of cases to run at once (default 16 with --self and --lab, else 1)")
+	flags.StringVar(&f.deviations, "deviations", "", "the device's known failures: rxe-6.12, rxe-6.1 or a JSON `file` (--lab brings its own)")
+	flags.BoolVar(&f.json, "json", false, "print the report as JSON, and the progress on standard error")
+	flags.StringVar(&f.junit, "junit", "", "write the report as JUnit XML to this `file`")
+	flags.StringVar(&f.options.PcapDir, "pcap-dir", "conform-failures", "leave a capture of each failure in this `folder`")
+
+	// The suite has no queue pair of its own to tune, so it takes only the link's flags.
+	var shared pflag.FlagSet
+	f.link.AddFlags(&shared)
+	for _, name := range append([]string{"pcap", "icrc"}, conformLinkFlags...) {
+		flags.AddFlag(shared.Lookup(name))
+	}
+	f.frames.add(cmd)
+	cmd.MarkFlagsMutuallyExclusive("self", "lab", "agent", "remote-qpn")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error { return f.run(cmd) }
+	return cmd
+}
+
+// check refuses flags that do not go with the kind of target.
+func (f *conformFlags) check(flags *pflag.FlagSet) error {
+	var kind string
+	var needed, foreign []string
+	switch {
+	case f.self || f.kernel != "":
+		kind, foreign = "--self or --lab", slices.Concat(conformBareFlags, conformWireFlags, []string{"device"})
+	case f.agent != "":
+		kind, needed, foreign = "--agent", []string{"remote-addr"}, append([]string{"ipv6"}, conformBareFlags...)
+	case flags.Changed("remote-qpn"):
+		kind, needed, foreign = "--remote-qpn", []string{"remote-addr", "qpn", "rkey", "va", "size"}, []string{"ipv6", "device"}
+	default:
+		return errors.New("name a target with --self, --lab, --agent or --remote-qpn (see 'roce conform --help')")
+	}
+	for _, name := range needed {
+		if !flags.Changed(name) {
+			return fmt.Errorf("%s needs --%s", kind, name)
+		}
+	}
+	for _, name := range foreign {
+		if flags.Changed(name) {
+			return fmt.Errorf("--%s does not go with %s", name, kind)
+		}
+	}
+	if needed != nil && (!f.remote.IsValid() || f.remote.IsUnspecified() || f.remote.IsMulticast()) {
+		return errors.New("--remote-addr must be the address of one device")
+	}
+	// To the library, zero means the default.
+	if f.options.Stretch == 0 || f.options.MTU == 0 || f.options.Parallel < 0 {
+		return errors.New("--stretch, --mtu and --parallel must be above zero")
+	}
+	if f.kernel != "" {
+		return lab.Config{Kernels: []lab.Kernel{lab.Kernel(f.kernel)}}.Validate()
+	}
+	return conformcmd.Describe(&f.bare, f.has)
+}
+
+func (f *conformFlags) run(cmd *cobra.Command) (err error) {
+	out := conformcmd.Output{Stdout: cmd.OutOrStdout(), Stderr: cmd.ErrOrStderr(), JSON: f.json, WarnICRC: f.link.ICRC == roce.ICRCWarn}
+	if f.agentSource {
+		_, err := io.WriteString(out.Stdout, agent.Source())
+		return err
+	}
+	cases, err := conformcmd.Select(f.pattern)
+	if err != nil {
+		return unusable(err)
+	}
+	if f.list {
+		return conformcmd.List(out.Stdout, cases, f.json)
+	}
+	if err := f.check(cmd.Flags()); err != nil {
+		return unusable(err)
+	}
+	f.options.IgnoreICRC = f.link.ICRC != roce.ICRCVerify
+	f.options.Deviations = conformance.RxeDeviations(lab.Kernel(f.kernel))
+	if f.deviations != "" {
+		if f.options.Deviations, err = conformcmd.Deviations(f.deviations); err != nil {
+			return unusable(err)
+		}
+	}
+
+	// A failure to close is worth more than the bare exit status of failed cases.
+	var failed bool
+	var open []io.Closer
+	defer func() {
+		for _, c := range slices.Backward(open) {
+			err = cmp.Or(err, c.Close())
+		}
+		if err == nil && failed {
+			err = exitError{status: 1}
+		}
+	}()
+	for to, name := range map[*io.Writer]string{&out.JUnit: f.junit, &f.options.Capture: f.link.Pcap} {
+		if name != "" {
+			file, err := os.Create(name)
+			if err != nil {
+				return unusable(err)
+			}
+			*to, open = file, append(open, file)
+		}
+	}
+	var link transport.Link
+	if f.remote.IsValid() {
+		if link, err = f.openLink(); err != nil {
+			return err
+		}
+		open = append(open, link)
+		if f.link.Stats {
+			defer func() { device.WriteStats(out.Stderr, link.Info(), link.Counters()) }()
+		}
+	}
+	target, err := f.openTarget(cmd.Context(), link)
+	if err != nil {
+		return err
+	}
+	open = append(open, target)
+	if failed, err = conformcmd.Run(cmd.Context(), target, cases, f.options, out); errors.Is(err, conformance.ErrOptions) {
+		return unusable(err)
+	}
+	return err
+}
+
+func (f *conformFlags) openLink() (transport.Link, error) {
+	if !f.frames.chosen() {
+		options := f.link
+		options.Pcap = "" // the run writes it
+		link, _, err := options.OpenLink(device.Place{Peer: f.remote})
+		return link, err
+	}
+	link, err := f.frames.open(&f.link)
+	if err == nil && f.link.Impair != (transport.Impairment{}) {
+		link = transport.Impair(link, f.link.Impair)
+	}
+	return link, err
+}
+
+func (f *conformFlags) openTarget(ctx context.Context, link transport.Link) (*conformance.Target, error) {
+	if link == nil {
+		f.options.Parallel = cmp.Or(f.options.Parallel, 16)
+		family := conformance.IPv4
+		if f.ipv6 {
+			family = conformance.IPv6
+		}
+		if f.self {
+			return conformance.Self(family)
+		}
+		return conformance.Lab(ctx, lab.Kernel(f.kernel), family)
+	}
+	path := transport.Path{Dst: f.remote.Unmap()}
+	if f.agent != "" {
+		return conformance.Verbs(ctx, link, path, f.device, conformcmd.Shell(f.agent)...)
+	}
+	if f.reset != "" {
+		f.bare.Reset = conformcmd.Resetter(f.reset, f.options.Stretch)
+	}
+	target, err := conformance.Bare(link, path, f.bare)
+	if err != nil {
+		return nil, unusable(err)
+	}
+	return target, nil
+}

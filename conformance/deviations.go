@@ -1,0 +1,72 @@
+package conformance
+
+import "github.com/goroce/goroce/conformance/lab"
+
+// RxeDeviations returns the failures that rxe is known to have in Debian 12's
+// build of a kernel, or nil for one that the lab does not have.
+func RxeDeviations(kernel lab.Kernel) []Deviation {
+	only, known := rxeOnly[kernel]
+	if !known {
+		return nil
+	}
+	return append(only[:len(only):len(only)], rxeAlways...)
+}
+
+const (
+	ackedSymptom     = "the syndrome is ACK"
+	absentSymptom    = "did not come"
+	succeededSymptom = "completion 1: SUCCESS"
+)
+
+var rxeAlways = []Deviation{
+	{"responder/rnr/then-silent", "NAK (sequence error)",
+		"rxe does not note an RNR NAK as the NAK of the gap that it makes, so the next packet draws a sequence NAK as well."},
+	{"responder/read/replay-opens-anew", "RC_READ_RESPONSE_MIDDLE",
+		"rxe answers a resumed READ as the continuation of its first answer, so it opens with a middle or last packet."},
+	{"responder/length/ends-packets-early", ackedSymptom,
+		"rxe checks a WRITE packet's size against what remains, but not its opcode, so a full last packet ends a WRITE early."},
+	{"responder/length/receive-too-small", "NAK (remote operational error)",
+		"rxe takes a receive that is too small for a fault of its own work request, and answers NAK 0x63 instead of 0x61."},
+	{"responder/window/bounds", ackedSymptom,
+		"rxe checks an access through a window against the bounds of the region behind it, not those of the window."},
+	{"responder/window/invalidate-reported", "another completion",
+		"rxe hands the kernel's completion flags to the program, and libibverbs has another bit for IBV_WC_WITH_INV."},
+	{"requester/read/depth-exact", "RC_READ_REQUEST psn=3",
+		"rxe rounds max_rd_atomic up to a power of two, so with 3 it has 4 READs outstanding."},
+	{"requester/ack/ghost", succeededSymptom,
+		"rxe never compares a response's PSN with what it has sent, so an ACK from the future completes a WRITE."},
+	{"requester/nak/ghost", succeededSymptom,
+		"rxe never compares a response's PSN with what it has sent, so a NAK from the future acknowledges a WRITE."},
+	{"requester/sequence-nak/second-loss", absentSymptom,
+		"After a sequence NAK, rxe obeys no other until an ACK comes; a second loss in the message costs the ACK timeout."},
+	{"requester/timeout/seven-is-seven", "where none is due",
+		"rxe reads retry count 7 as no limit, like RNR retry count 7, so it never notices that a peer has gone."},
+	{"requester/implied-nak/gap-in-response", absentSymptom,
+		"rxe drops the packets after a gap in a READ response, and asks again only at the ACK timeout."},
+	{"requester/bad-response/ack-for-read", succeededSymptom,
+		"rxe takes a plain ACK with the last PSN of a READ as its end, and reports success with no data."},
+	{"requester/bad-response/ack-for-atomic", succeededSymptom,
+		"rxe takes a plain ACK with the PSN of an atomic as its end, and reports success with no result."},
+	{"uc/responder/lost-middle", "did not complete",
+		"After a UC message that broke off, rxe takes the opening packet of the next for an opcode error, and loses that message too."},
+	{"uc/responder/lost-write-tail", "did not complete",
+		"After a UC WRITE that broke off, rxe goes on waiting for its last packet, and drops the messages that follow."},
+}
+
+const noLengthCheck = "rxe of Linux 6.1 does not check the size of a SEND packet; 6.12 does."
+
+var rxeOnly = map[lab.Kernel][]Deviation{
+	lab.Linux612: {
+		{"responder/flush", absentSymptom,
+			"rxe's ICRC of a FLUSH runs over the transport headers twice, so it drops a FLUSH whose ICRC is right."},
+	},
+	lab.Linux61: {
+		{"responder/length/short-send-middle", ackedSymptom, noLengthCheck},
+		{"responder/length/send-over-mtu", ackedSymptom, noLengthCheck},
+		{"responder/length/empty-last", ackedSymptom, noLengthCheck},
+		{"requester/read/refused-midway", succeededSymptom,
+			"rxe of Linux 6.1 stops the queue pair without reading the NAK, and reports the READ as a success; 6.12 reports the error."},
+		{"ud/responder/too-long", "LOC_QP_OP_ERR",
+			"rxe of Linux 6.1 fails the receive and stops the queue pair; 6.12 drops the datagram."},
+	},
+}

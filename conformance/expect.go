@@ -1,0 +1,160 @@
+package conformance
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/goroce/goroce/bth"
+)
+
+// take returns the target's next packet as it is, or false at the deadline.
+func (t *T) take(deadline time.Time) (event, bool) {
+	timer := time.NewTimer(time.Until(deadline))
+	defer timer.Stop()
+	select {
+	case t.last = <-t.tap.inbox:
+		return t.last, true
+	case <-t.ctx.Done():
+		t.Failf("interrupted")
+	case <-timer.C:
+	}
+	// On a busy machine both may be ready at once.
+	select {
+	case t.last = <-t.tap.inbox:
+		return t.last, true
+	default:
+		return event{}, false
+	}
+}
+
+// next returns the target's next packet that skip does not pass over, or nil if
+// none comes in time. It fails the case on a malformed one.
+func (t *T) next(wait time.Duration, expected string, skip func(*bth.Packet) bool) *bth.Packet {
+	deadline := time.Now().Add(wait)
+	for {
+		e, ok := t.take(deadline)
+		if !ok {
+			return nil
+		}
+		p := new(bth.Packet)
+		if reason := malformation(&e.Datagram, p, t.options.IgnoreICRC); reason != "" {
+			t.mismatch(reason, expected, t.show(p))
+		}
+		if p.DestQP != t.tap.qpn && p.DestQP != bth.ManagementQPN {
+			t.mismatch(fmt.Sprintf("the destination QP is %v, not %v", p.DestQP, t.tap.qpn), expected, t.show(p))
+		}
+		if !skip(p) {
+			return p
+		}
+		if e.at.After(deadline) {
+			return nil
+		}
+	}
+}
+
+// show describes a packet from the target.
+func (t *T) show(p *bth.Packet) string {
+	if p.DestQP == bth.ManagementQPN {
+		return describeMAD(p.Payload)
+	}
+	return describe(p, t.base(p.Opcode, true))
+}
+
+// isAck reports whether p is a plain ACK of our request psn or an earlier one.
+func (t *T) isAck(p *bth.Packet, psn int) bool {
+	return p.Opcode == bth.RCAcknowledge && p.AETH.Syndrome.IsACK() && p.PSN.Sub(t.ownPSN) <= psn
+}
+
+// isNoise reports whether p is something that a target may send at any time: a
+// CNP, an ACK that only repeats an earlier one, or a resent CM message.
+func (t *T) isNoise(p *bth.Packet) bool {
+	return p.Opcode == bth.CNP || p.DestQP == bth.ManagementQPN || t.setup.Transport == bth.RC && t.isAck(p, t.acked)
+}
+
+func (t *T) isOneOf(got *bth.Packet, choices []Packet) bool {
+	return slices.ContainsFunc(choices, func(p Packet) bool { return difference(t.resolve(p, true), got, 0) == "" })
+}
+
+// Expect waits for the packets, in order, and returns the last as it arrived,
+// with its real PSN. It passes over CNPs, and over ACKs of packets before the
+// one expected, since a responder may acknowledge more often than it is asked.
+func (t *T) Expect(packets ...Packet) *bth.Packet {
+	var got *bth.Packet
+	for _, p := range packets {
+		got = t.ExpectOneOf(p)
+	}
+	return got
+}
+
+// ExpectOneOf is [T.Expect] for one packet where the protocol leaves a choice.
+// A failure is explained by the first of the choices.
+func (t *T) ExpectOneOf(first Packet, others ...Packet) *bth.Packet {
+	want := t.resolve(first, true)
+	expected := t.show(want)
+	earliest := first.psn
+	for _, p := range others {
+		expected += ", or " + t.show(t.resolve(p, true))
+		earliest = min(earliest, p.psn)
+	}
+	var passed *bth.Packet
+	got := t.next(t.patience(), expected, func(p *bth.Packet) bool {
+		if !want.Opcode.IsResponse() || p.Opcode != bth.RCAcknowledge {
+			return t.isNoise(p)
+		}
+		if t.isAck(p, earliest-1) {
+			passed = p
+			return true
+		}
+		return t.isNoise(p) && !t.isAck(want, first.psn)
+	})
+	if got == nil {
+		observed := fmt.Sprintf("nothing in %v", t.patience())
+		if passed != nil {
+			observed = t.show(passed) + ", then " + observed
+		}
+		t.mismatch("the packet did not come", expected, observed)
+	}
+	if reason := difference(want, got, t.base(want.Opcode, true)); reason != "" && !t.isOneOf(got, others) {
+		t.mismatch(reason, expected, t.show(got))
+	}
+	if got.Opcode.IsResponse() {
+		psn := got.PSN.Sub(t.ownPSN)
+		if !got.AETH.Syndrome.IsACK() {
+			psn--
+		}
+		t.acked = max(t.acked, psn)
+	}
+	return got
+}
+
+// ExpectSilence fails if the target soon sends anything but a CNP, a repeat of
+// an ACK or one of the allowed packets.
+func (t *T) ExpectSilence(allowed ...Packet) {
+	skip := func(p *bth.Packet) bool { return t.isNoise(p) || t.isOneOf(p, allowed) }
+	if p := t.next(t.stretch(silenceWait), "no packet", skip); p != nil {
+		t.mismatch("the target sent a packet where none is due", "no packet", t.show(p))
+	}
+}
+
+// expectAfter is Expect for a packet that a timer sends, which started no
+// sooner than since. Timers that count in ticks may be a little early. Nothing
+// is late before the usual wait has passed, so load cannot fail the case.
+func (t *T) expectAfter(since time.Time, wait time.Duration, p Packet) {
+	t.Expect(p)
+	t.notBefore(since, wait)
+}
+
+// notBefore fails if the packet last taken came well before since plus wait.
+func (t *T) notBefore(since time.Time, wait time.Duration) {
+	if took := t.last.at.Sub(since); took < wait*3/4 {
+		t.mismatch("the packet came too soon", fmt.Sprintf("a wait of %v", wait), fmt.Sprintf("a wait of %v", took.Round(time.Microsecond)))
+	}
+}
+
+// forget discards the packets that have come so far.
+func (t *T) forget() {
+	for range len(t.tap.inbox) {
+		<-t.tap.inbox
+	}
+}

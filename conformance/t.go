@@ -1,0 +1,217 @@
+package conformance
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"time"
+
+	"github.com/goroce/goroce/bth"
+	"github.com/goroce/goroce/transport"
+)
+
+// The suite's two waits, before stretching. A case that passes spends only the
+// second, so the first can allow for a very slow target.
+const (
+	answerWait  = 5 * time.Second
+	silenceWait = 100 * time.Millisecond
+)
+
+// T is a running case's view of the target. Its methods must be called from the
+// case's goroutine; one that finds a fault ends the case and does not return.
+type T struct {
+	// MTU is the path MTU and Region the target's memory, with every right.
+	// Connect sets both.
+	MTU    int
+	Region Region
+
+	ctx     context.Context
+	options *Options
+	wire    *wire
+	tap     *tap
+	cleanup []func() error
+
+	setup     Setup
+	endpoint  endpoint
+	targetQPN bth.QPN
+	// The first PSN of each side's requests.
+	ownPSN, targetPSN bth.PSN
+	// acked is the last of our requests that the target has answered, relative.
+	acked  int
+	posted int
+	// last is the packet most recently taken from the inbox.
+	last event
+}
+
+// ending is the panic that ends a case.
+type ending struct {
+	verdict                    Verdict
+	reason, expected, observed string
+}
+
+// Failf ends the case as failed.
+func (t *T) Failf(format string, args ...any) {
+	panic(ending{verdict: Fail, reason: fmt.Sprintf(format, args...)})
+}
+
+// Unsupportedf ends the case as one that the target cannot take part in.
+func (t *T) Unsupportedf(format string, args ...any) {
+	panic(ending{verdict: Unsupported, reason: fmt.Sprintf(format, args...)})
+}
+
+func (t *T) mismatch(reason, expected, observed string) {
+	panic(ending{Fail, reason, expected, observed})
+}
+
+// check ends the case if steering the target went wrong.
+func (t *T) check(doing string, err error) {
+	if errors.Is(err, errors.ErrUnsupported) {
+		t.Unsupportedf("%v", err)
+	} else if err != nil {
+		t.Failf("could not %s: %v", doing, err)
+	}
+}
+
+func (t *T) need(f feature) {
+	if t.wire.target.features&f != f {
+		t.Unsupportedf("needs %s", featureNames[f])
+	}
+}
+
+func (t *T) note(format string, args ...any) {
+	t.tap.log(event{at: time.Now(), note: fmt.Sprintf(format, args...)})
+}
+
+func (t *T) stretch(d time.Duration) time.Duration {
+	return time.Duration(float64(d) * t.options.Stretch)
+}
+
+// patience is how long an answer may take. A factor below 1 does not shorten
+// the target's timers, so it stays above the longest that a case waits for.
+func (t *T) patience() time.Duration { return max(t.stretch(answerWait), 2*time.Second) }
+
+// stretchCode lengthens a timeout by the run's factor, rounded up to a power of two.
+func (t *T) stretchCode(code bth.Timeout) bth.Timeout {
+	if code == 0 {
+		return 0
+	}
+	return bth.Timeout(min(31, int(code)+int(max(0, math.Ceil(math.Log2(t.options.Stretch))))))
+}
+
+// Connect gives the case a queue pair on the target, connected to the suite.
+// The functions may change the default [Setup].
+func (t *T) Connect(changes ...func(*Setup)) {
+	if t.MTU != 0 {
+		t.Failf("the case connects twice")
+	}
+	standard := Setup{MTU: t.options.MTU, Access: allAccess, Retries: 6, RNRRetries: 7, RNRTimer: 12, Depth: 4}
+	s := standard
+	for _, change := range changes {
+		change(&s)
+	}
+	if !s.MTU.Valid() {
+		t.Failf("the case asks for path MTU %d, which does not exist", s.MTU)
+	}
+	if t.wire.route.MTU() < int(s.MTU)+packetOverhead {
+		t.Unsupportedf("needs a link that carries path MTU %d", s.MTU)
+	}
+	unusual := s
+	unusual.Fatal = false
+	if unusual != standard {
+		t.need(hasSoftware)
+	}
+	if s.Size == 0 {
+		s.Size = regionMTUs * int(s.MTU)
+	}
+	s.AckTimeout = t.stretchCode(s.AckTimeout)
+	t.setup, t.MTU = s, int(s.MTU)
+	if bare := t.wire.target.bare; bare != nil {
+		bare.connect(t)
+		return
+	}
+
+	t.ownPSN, t.targetPSN = randomPSN(), randomPSN()
+	if s.WrapAfter != 0 {
+		t.ownPSN = bth.PSN(0).Add(-s.WrapAfter)
+		t.targetPSN = t.ownPSN
+	}
+	e, err := t.wire.target.driver.open(t.ctx, s, peer{t.wire.route.Path().Src, t.tap.qpn, t.ownPSN, t.targetPSN})
+	t.check("make a queue pair", err)
+	t.cleanup = append(t.cleanup, e.close)
+	t.endpoint, t.targetQPN, t.Region = e, e.qpn(), e.region()
+}
+
+const (
+	// regionMTUs is the usual size of the target's memory, in path MTUs.
+	regionMTUs = 8
+	// packetOverhead is IPv6, UDP, BTH, RETH, ImmDt and ICRC.
+	packetOverhead = 40 + 8 + bth.BTHLen + 16 + 4 + bth.ICRCLen
+)
+
+func randomPSN() bth.PSN { return 1<<16 + rand.N(bth.MaxPSN-1<<17) }
+
+// base returns the start of the sequence to which a packet belongs.
+func (t *T) base(opcode bth.Opcode, fromTarget bool) bth.PSN {
+	if opcode.IsResponse() == fromTarget {
+		return t.ownPSN
+	}
+	return t.targetPSN
+}
+
+// resolve turns a line of a case into the packet that it stands for.
+func (t *T) resolve(p Packet, fromTarget bool) *bth.Packet {
+	from, to := t.tap.qpn, t.targetQPN
+	if fromTarget {
+		from, to = to, from
+	}
+	w := &p.wire
+	w.DestQP, w.DETH = to, bth.DETH{QKey: qkey, SrcQP: from}
+	w.PSN = t.base(w.Opcode, fromTarget).Add(p.psn)
+	w.PadCount = bth.PadFor(len(w.Payload))
+	for _, edit := range p.edits {
+		edit(w)
+	}
+	return w
+}
+
+// Send sends packets to the target, back to back.
+func (t *T) Send(packets ...Packet) {
+	for _, p := range packets {
+		if p.wire.Opcode.Transport() == bth.RC {
+			t.need(operationFeatures[p.wire.Opcode.Operation()])
+		}
+	}
+	if bare := t.wire.target.bare; bare != nil {
+		bare.track(t, packets)
+	}
+	t.send(packets...)
+}
+
+func (t *T) send(packets ...Packet) {
+	out := make([]transport.Outgoing, len(packets))
+	for i, p := range packets {
+		w := t.resolve(p, false)
+		body := append(append(w.AppendHeaders(nil), w.Payload...), make([]byte, bth.PadFor(len(w.Payload)))...)
+		if p.mangle != nil {
+			body = p.mangle(body)
+		}
+		if most := min(transport.MaxDatagram, t.wire.route.MTU()-48); len(body)+bth.ICRCLen > most {
+			t.Unsupportedf("needs a link that carries a UDP payload of %d bytes", len(body)+bth.ICRCLen)
+		}
+		out[i] = transport.Outgoing{Route: t.routeFor(p), Header: body, SpoilICRC: p.spoil}
+	}
+	t.check("send", t.wire.send(t.tap, out, t.patience()))
+}
+
+func (t *T) routeFor(p Packet) transport.Route {
+	if p.class == 0 && p.hops == 0 {
+		return t.wire.route
+	}
+	path := t.wire.route.Path()
+	path.TrafficClass, path.HopLimit = p.class, p.hops
+	route, err := t.wire.target.link.Route(path)
+	t.check("find a route", err)
+	return route
+}
