@@ -55,6 +55,7 @@ func newRoot() *cobra.Command {
   roce explain capture.pcap            say what happened in a capture
   roce rping -c -a 192.0.2.2 -v -C 10  talk to a stock rping server
   roce conform --self                  run the conformance suite`,
+		Version:       version(),
 		SilenceUsage:  true,
 		SilenceErrors: true,
 	}
@@ -66,6 +67,8 @@ func newRoot() *cobra.Command {
 	for _, command := range commands {
 		root.AddCommand(command())
 	}
+	root.SetVersionTemplate(versionLine())
+	completeChoices(root)
 	return root
 }
 

@@ -1,0 +1,60 @@
+package main
+
+import (
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/goroce/goroce/bth"
+	"github.com/goroce/goroce/internal/tools/devinfo"
+)
+
+func init() { register(newDevicesCommand, newDevinfoCommand) }
+
+func newDevicesCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:     "ibv_devices",
+		GroupID: groupTwins,
+		Short:   "List the devices: one for each network interface",
+		Args:    cobra.NoArgs,
+		RunE:    func(cmd *cobra.Command, _ []string) error { return devinfo.Devices(cmd.OutOrStdout()) },
+	}
+}
+
+func newDevinfoCommand() *cobra.Command {
+	const failed, noSuchPort = 255, 4
+	var (
+		o    devinfo.Options
+		port uint
+		list bool
+	)
+	cmd := &cobra.Command{
+		Use:     "ibv_devinfo",
+		GroupID: groupTwins,
+		Short:   "Show the devices, their GIDs, and the links that this user can use",
+		Long: `Show each device's attributes, and for each --link whether this user can use
+it there or why not. Nothing is sent, and no XDP program is attached.`,
+		Example: "  roce ibv_devinfo -v -d rxe0",
+		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			switch {
+			case port != 1:
+				return exitError{noSuchPort, fmt.Errorf("no port %d: every device has port 1 alone", port)}
+			case list:
+				err = devinfo.Names(cmd.OutOrStdout())
+			default:
+				err = devinfo.Describe(cmd.OutOrStdout(), o)
+			}
+			if err != nil {
+				return exitError{failed, err}
+			}
+			return nil
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVarP(&o.Name, "ib-dev", "d", "", "show this `device` alone: eth0, rxe_eth0, or rxe0 for the first")
+	flags.UintVarP(&port, "ib-port", "i", 1, "the device's `port`")
+	flags.BoolVarP(&list, "list", "l", false, "print only the names")
+	flags.BoolVarP(&o.Verbose, "verbose", "v", false, "also print the limits and the GID table")
+	flags.Uint16Var(&o.UDPPort, "udp-port", bth.UDPPort, "check the links for this UDP `port`")
+	return withUsageStatus(cmd, failed)
+}
