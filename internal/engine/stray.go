@@ -54,7 +54,9 @@ func (s *Shard) deliverStray(stray *stray) {
 		return
 	}
 	home := q.shard.Load()
-	if home != s && !multicast && stray.at >= q.stayUntil {
+	// Not while its packets may be waiting in the old queue: new ones would
+	// overtake them.
+	if home != s && !multicast && stray.at >= q.stayUntil && !home.unflushed {
 		home.forget(q)
 		q.shard.Store(s)
 		q.stayUntil = stray.at + minStay
