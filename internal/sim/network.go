@@ -22,7 +22,7 @@ type Network struct {
 	*transport.Fabric
 	Hosts []*Host
 
-	random  *rand.Rand
+	seeded  *rand.Rand
 	actions []action // in order of time
 }
 
@@ -35,7 +35,7 @@ type action struct {
 // and queue pair numbers.
 func NewNetwork(config transport.FabricConfig) *Network {
 	config.RealTime = false
-	return &Network{Fabric: transport.NewFabric(config), random: rand.New(rand.NewPCG(config.Seed, 1))}
+	return &Network{Fabric: transport.NewFabric(config), seeded: rand.New(rand.NewPCG(config.Seed, 1))}
 }
 
 // A Host is an engine on a link. With one goroutine its locks are not needed.
@@ -53,7 +53,7 @@ func (n *Network) AddHost(addr netip.Addr) (*Host, error) {
 	if err != nil {
 		return nil, err
 	}
-	h := &Host{Engine: engine.New(engine.Config{Link: link, Random: n.random.Uint64}), Addr: addr, Link: link}
+	h := &Host{Engine: engine.New(engine.Config{Link: link, Random: n.seeded.Uint64}), Addr: addr, Link: link}
 	n.Hosts = append(n.Hosts, h)
 	return h, nil
 }
