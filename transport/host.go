@@ -14,8 +14,29 @@ import (
 	"github.com/goroce/goroce/internal/poller"
 )
 
-// defaultHopLimit stands in for a Path's zero.
-const defaultHopLimit = 64
+const (
+	// defaultHopLimit stands in for a Path's zero.
+	defaultHopLimit = 64
+	// maxQueues is far above the cores that one device can use.
+	maxQueues = 256
+)
+
+// openOnHost checks what every link's configuration has, and calls open.
+func openOnHost(kind string, addr netip.Addr, iface string, queues int, open func(*hostnet.Host) (Link, error)) (Link, error) {
+	if queues < 1 || queues > maxQueues {
+		return nil, fmt.Errorf("%s link: %d queues: ask for 1 to %d", kind, queues, maxQueues)
+	}
+	host, err := hostnet.Open(addr, iface)
+	if err != nil {
+		return nil, fmt.Errorf("%s link: %w", kind, err)
+	}
+	link, err := open(host)
+	if err != nil {
+		host.Close()
+		return nil, fmt.Errorf("%s link: %w", kind, err)
+	}
+	return link, nil
+}
 
 // hostLink is what the links on the host's own IP stack share.
 type hostLink struct {

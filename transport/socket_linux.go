@@ -2,7 +2,6 @@ package transport
 
 import (
 	"encoding/binary"
-	"fmt"
 	"net/netip"
 	"unsafe"
 
@@ -11,50 +10,8 @@ import (
 	"github.com/goroce/goroce/bth"
 )
 
-const (
-	// socketBuffer is what each socket asks for in each direction.
-	socketBuffer = 4 << 20
-	// packetCharge is what the kernel charges a socket for a packet with 1 KiB
-	// of payload: a 2 KiB allocation and its bookkeeping.
-	packetCharge = 2304
-	// txBatch is how many packets a queue takes between flushes.
-	txBatch = 256
-)
-
-// A sockopt is an integer socket option.
-type sockopt struct{ level, name, value int }
-
-func setOptions(fd int, options ...sockopt) error {
-	for _, o := range options {
-		if err := unix.SetsockoptInt(fd, o.level, o.name, o.value); err != nil {
-			return fmt.Errorf("set socket option %d at level %d: %w", o.name, o.level, err)
-		}
-	}
-	return nil
-}
-
-// growBuffers enlarges a socket's buffers as far as the caller may, and returns
-// the backlog that results.
-func growBuffers(fd int) int {
-	for _, names := range [][2]int{{unix.SO_RCVBUFFORCE, unix.SO_RCVBUF}, {unix.SO_SNDBUFFORCE, unix.SO_SNDBUF}} {
-		if unix.SetsockoptInt(fd, unix.SOL_SOCKET, names[0], socketBuffer) != nil {
-			_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, names[1], socketBuffer) // the kernel caps it silently
-		}
-	}
-	size, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF)
-	// Up to a quarter stays charged for packets that have been read.
-	return max(size/4*3/packetCharge, 1)
-}
-
-// kernelDrops returns how often the kernel has dropped what came for a socket.
-func kernelDrops(fd int) uint64 {
-	// Package unix has no call for SO_MEMINFO; this one reads enough words.
-	info, err := unix.GetsockoptTCPInfo(fd, unix.SOL_SOCKET, unix.SO_MEMINFO)
-	if err != nil {
-		return 0
-	}
-	return uint64((*[unix.SK_MEMINFO_VARS]uint32)(unsafe.Pointer(info))[unix.SK_MEMINFO_DROPS])
-}
+// txBatch is how many packets a queue takes between flushes.
+const txBatch = 256
 
 // mmsghdr is the kernel's struct of that name.
 type mmsghdr struct {

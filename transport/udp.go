@@ -1,12 +1,9 @@
 package transport
 
 import (
-	"errors"
-	"fmt"
+	"cmp"
 	"net/netip"
-	"syscall"
 
-	"github.com/goroce/goroce/bth"
 	"github.com/goroce/goroce/internal/hostnet"
 )
 
@@ -36,9 +33,6 @@ type UDPConfig struct {
 	Portable bool
 }
 
-// maxQueues is far above the cores that one device can use.
-const maxQueues = 256
-
 // OpenUDP opens a link on ordinary UDP sockets, which needs no privilege.
 //
 // Such a socket neither sets nor shows the IPv4 ID, which the ICRC covers. The
@@ -48,60 +42,11 @@ const maxQueues = 256
 //
 // If the port is taken, the error matches [syscall.EADDRINUSE].
 func OpenUDP(cfg UDPConfig) (Link, error) {
-	if cfg.Queues < 0 || cfg.Queues > maxQueues {
-		return nil, fmt.Errorf("udp link: %d queues: ask for 1 to %d", cfg.Queues, maxQueues)
-	}
-	cfg.Queues = max(cfg.Queues, 1)
-	cfg.Port = choosePort(cfg.Port, cfg.AnyPort)
-	host, err := hostnet.Open(cfg.Addr, cfg.Interface)
-	if err != nil {
-		return nil, fmt.Errorf("udp link: %w", err)
-	}
-	open := openSystemUDP
-	if cfg.Portable {
-		open = openPortableUDP
-	}
-	link, err := open(host, cfg)
-	if err != nil {
-		host.Close()
-		return nil, fmt.Errorf("udp link: %w", err)
-	}
-	return link, nil
-}
-
-// choosePort returns the port to bind, with zero for any.
-func choosePort(port uint16, anyPort bool) uint16 {
-	switch {
-	case anyPort:
-		return 0
-	case port == 0:
-		return bth.UDPPort
-	}
-	return port
-}
-
-// inUse reports whether a bind failed because the port is taken.
-func inUse(err error) bool {
-	const wsaeaddrinuse = syscall.Errno(10048) // Windows has its own number
-	return errors.Is(err, syscall.EADDRINUSE) || errors.Is(err, wsaeaddrinuse)
-}
-
-// bindError explains a failed bind.
-func bindError(addr netip.Addr, port uint16, err error) error {
-	where := "every address"
-	if addr.IsValid() {
-		where = addr.String()
-	}
-	switch {
-	case inUse(err) && port == bth.UDPPort:
-		return fmt.Errorf("cannot take UDP port %d on %s: %w. Another RoCE program has it, or kernel rxe, which holds it on all addresses: "+
-			"stop that program, remove rxe ('rdma link delete rxe0; modprobe -r rdma_rxe'), or use another local address, network namespace or UDP port",
-			port, where, syscall.EADDRINUSE)
-	case inUse(err):
-		return fmt.Errorf("cannot take UDP port %d on %s: %w. Stop the program that has it, or use another local address or UDP port",
-			port, where, syscall.EADDRINUSE)
-	case errors.Is(err, syscall.EACCES):
-		return fmt.Errorf("cannot take UDP port %d: %w. Use a port above 1023", port, err)
-	}
-	return fmt.Errorf("cannot take UDP port %d on %s: %w", port, where, err)
+	cfg.Port, cfg.Queues = hostnet.ChoosePort(cfg.Port, cfg.AnyPort), cmp.Or(cfg.Queues, 1)
+	return openOnHost("udp", cfg.Addr, cfg.Interface, cfg.Queues, func(host *hostnet.Host) (Link, error) {
+		if cfg.Portable {
+			return openPortableUDP(host, cfg)
+		}
+		return openSystemUDP(host, cfg)
+	})
 }

@@ -42,8 +42,8 @@ func (g *udpGroups) join(l *udpLink, zoned netip.Addr) (err error) {
 			err = fmt.Errorf("join %s: %w", group, err)
 		}
 	}()
-	growBuffers(fd)
-	if err := setOptions(fd, append(receiveOptions(group), sockopt{unix.SOL_SOCKET, unix.SO_REUSEADDR, 1})...); err != nil {
+	hostnet.GrowBuffers(fd)
+	if err := hostnet.SetOptions(fd, append(receiveOptions(group), hostnet.Opt(unix.SOL_SOCKET, unix.SO_REUSEADDR, 1))...); err != nil {
 		return err
 	}
 	index := 0
@@ -55,7 +55,7 @@ func (g *udpGroups) join(l *udpLink, zoned netip.Addr) (err error) {
 		index = indexes[len(indexes)-1]
 	}
 	if err := unix.Bind(fd, hostnet.Sockaddr(group, l.port, index)); err != nil {
-		return bindError(group, l.port, err)
+		return hostnet.BindError(group, l.port, err)
 	}
 	if g.sockets == nil {
 		if g.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
@@ -87,7 +87,7 @@ func (g *udpGroups) leave(group netip.Addr) error {
 }
 
 func (g *udpGroups) remove(fd int) {
-	g.dropped += kernelDrops(fd)
+	g.dropped += hostnet.KernelDrops(fd)
 	// A child between fork and exec would keep a closed socket in the set.
 	_ = unix.EpollCtl(g.epoll, unix.EPOLL_CTL_DEL, fd, nil)
 	unix.Close(fd)
@@ -115,7 +115,7 @@ func (g *udpGroups) kernelDrops() uint64 {
 	defer g.mu.Unlock()
 	n := g.dropped
 	for _, fd := range g.sockets {
-		n += kernelDrops(fd)
+		n += hostnet.KernelDrops(fd)
 	}
 	return n
 }

@@ -103,7 +103,7 @@ func (l *portableLink) bind() error {
 	listen := func(addr netip.Addr, index int) error {
 		conn, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.AddrPortFrom(withZone(addr, index), l.port)))
 		if err != nil {
-			return bindError(addr, l.port, err)
+			return hostnet.BindError(addr, l.port, err)
 		}
 		for size := 4 << 20; size > 1<<16 && conn.SetReadBuffer(size) != nil; {
 			size /= 2
@@ -125,7 +125,7 @@ func (l *portableLink) bind() error {
 				continue
 			}
 			// An address that is down or still tentative is passed over.
-			if err := listen(addr, i.Index); inUse(err) {
+			if err := listen(addr, i.Index); hostnet.InUse(err) {
 				return err
 			}
 		}

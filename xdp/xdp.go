@@ -1,0 +1,117 @@
+// Package xdp is the AF_XDP link: RoCEv2 frames go between the network driver
+// and the device's own memory, past the kernel's IP stack.
+//
+// A small eBPF program on the interface hands the link the UDP packets for its
+// addresses and port. All else, ARP and neighbour discovery included, goes to
+// the kernel as before. The program is gone when the link is closed or its
+// process ends, however that happens. Routes and next hops are the kernel's,
+// and the link follows their changes. Firewall rules, queueing disciplines and
+// tcpdump on the interface do not see the link's packets.
+package xdp
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+
+	"github.com/cilium/ebpf"
+
+	"github.com/goroce/goroce/transport"
+)
+
+// An AttachMode says where in the receive path the eBPF program runs.
+type AttachMode uint8
+
+const (
+	AttachAuto    AttachMode = iota // native if the driver can, or else generic
+	AttachNative                    // in the driver
+	AttachGeneric                   // in the kernel's common code: slower, but on any interface
+)
+
+// A CopyMode says whether the driver works in the link's memory.
+type CopyMode uint8
+
+const (
+	CopyAuto   CopyMode = iota // zero-copy if the driver can
+	CopyNever                  // zero-copy, or Open fails
+	CopyAlways                 // the kernel copies each frame
+)
+
+// Config describes an xdp link. It needs Interface or Addr.
+type Config struct {
+	// Interface is the Ethernet interface; by default, the one that has Addr.
+	// Given a VLAN interface, the link attaches to its parent and tags frames.
+	Interface string
+	// Addr is the one local address to serve. If it is unset or unspecified,
+	// the link serves the addresses that the interface has at any time.
+	Addr netip.Addr
+	// Port is the UDP port to receive on; zero means 4791.
+	Port uint16
+
+	Attach AttachMode
+	Copy   CopyMode
+
+	// XSKMap is for an interface that already has an XDP program. If it is
+	// set, the link attaches nothing, and puts the socket of each receive
+	// queue in this map under the queue's index. The caller's program
+	// redirects the link's packets there, and the map stays the caller's.
+	XSKMap *ebpf.Map
+
+	// Frames is how many 4 KiB receive buffers each queue has: a power of two
+	// from 256 to 65536. Half as much memory again goes to sending. Zero means
+	// 2048, or fewer with many queues or a low limit on locked memory.
+	Frames int
+
+	// BusyPoll makes each empty Receive drive the driver's receive queue,
+	// which spares interrupts where the interface's napi_defer_hard_irqs and
+	// gro_flush_timeout are set.
+	BusyPoll bool
+
+	// vlan tags frames on an interface that is no VLAN interface, for tests.
+	vlan uint16
+}
+
+// Bounds of Config.Frames.
+const (
+	minFrames     = 256
+	defaultFrames = 2048
+	maxFrames     = 65536
+)
+
+// Open opens an AF_XDP link with one queue for each of the interface's receive
+// queues. It needs Linux 5.9, and 6.6 for frames above 3840 bytes. Attaching a
+// program resets some NICs for a moment. It never replaces another program.
+//
+// Without CAP_NET_ADMIN, CAP_BPF and CAP_NET_RAW, the error matches
+// [os.ErrPermission]. If the port is taken, it matches [syscall.EADDRINUSE].
+func Open(cfg Config) (transport.Link, error) {
+	err := cfg.check()
+	if err != nil {
+		return nil, fmt.Errorf("xdp link: %w", err)
+	}
+	link, err := open(cfg)
+	if errors.Is(err, os.ErrPermission) {
+		return nil, fmt.Errorf("xdp link: it needs CAP_NET_ADMIN, CAP_BPF and CAP_NET_RAW: run as root, "+
+			"grant them with 'setcap cap_net_admin,cap_bpf,cap_net_raw+ep PROGRAM', or use the udp link: %w", err)
+	} else if err != nil {
+		return nil, fmt.Errorf("xdp link: %w", err)
+	}
+	return link, nil
+}
+
+func (c *Config) check() error {
+	switch {
+	case c.Interface == "" && (!c.Addr.IsValid() || c.Addr.IsUnspecified()):
+		return errors.New("name the interface to attach to, or one of its addresses")
+	case c.Attach > AttachGeneric || c.Copy > CopyAlways:
+		return errors.New("unknown attach or copy mode")
+	case c.Attach == AttachGeneric && c.Copy == CopyNever:
+		return errors.New("zero-copy needs the native attach mode")
+	case c.Frames != 0 && (c.Frames < minFrames || c.Frames > maxFrames || c.Frames&(c.Frames-1) != 0):
+		return fmt.Errorf("%d frames: ask for a power of two from %d to %d", c.Frames, minFrames, maxFrames)
+	case c.XSKMap != nil && c.XSKMap.Type() != ebpf.XSKMap:
+		return fmt.Errorf("the map is a %s, not an XSKMap", c.XSKMap.Type())
+	}
+	return nil
+}
