@@ -1,3 +1,5 @@
+//go:build !amd64 || purego
+
 package icrc
 
 func update(reg uint32, p []byte) uint32 { return updatePortable(reg, p) }
