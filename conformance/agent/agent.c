@@ -71,6 +71,7 @@ static unsigned used = 1; /* id 0 names nothing */
 static struct ibv_context *device;
 static struct ibv_comp_channel *channel;
 static uint8_t port;
+static int is_rxe;
 
 static char *words[MAX_WORDS];
 static int word_count;
@@ -256,6 +257,7 @@ static void do_open(void)
 	port = text("port") ? number("port") : 1;
 	must(ibv_query_device_ex(device, NULL, &all), "query device");
 	struct ibv_device_attr limits = all.orig_attr;
+	is_rxe = limits.vendor_id == 0xFFFFFF;
 	must(ibv_query_port(device, port, &state), "query port");
 	printf("ok name=%s mtu=%d max_rd_atomic=%d max_dest_rd_atomic=%d max_sges=%d atomics=%d flags=%" PRIu64,
 	       ibv_get_device_name(device->device), state.active_mtu, limits.max_qp_init_rd_atom,
@@ -369,6 +371,9 @@ static void do_poll(void)
 	int n = ibv_poll_cq(get("cq", CQ), 1, &wc);
 	if (n < 0)
 		fail(EIO, "poll");
+	/* rxe hands over the kernel's own flag for an invalidation, which is another one here. */
+	if (is_rxe && wc.wc_flags & IBV_WC_IP_CSUM_OK)
+		wc.wc_flags ^= IBV_WC_IP_CSUM_OK | IBV_WC_WITH_INV;
 	printf("ok");
 	if (n)
 		printf(" wr=%" PRIu64 " status=%d qpn=%u", wc.wr_id, wc.status, wc.qp_num);
