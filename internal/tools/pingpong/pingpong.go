@@ -39,7 +39,11 @@ func Run(ctx context.Context, config Config, stdout, stderr io.Writer) error {
 	if err := config.check(); err != nil {
 		return err
 	}
-	m, err := rendezvous.Meet(ctx, &config.Device, rendezvous.Config{Host: config.Host, Port: config.Port, Place: device.Place{GID: config.GID}}, stderr)
+	m, err := rendezvous.Meet(ctx, &config.Device, rendezvous.Config{
+		Host: config.Host, Port: config.Port, Place: device.Place{GID: config.GID},
+		// The stock tools show their address by now, but ours depends on the client.
+		Listening: func() { fmt.Fprintf(stderr, "Waiting for client on TCP port %d\n", config.Port) },
+	}, stderr)
 	if err != nil {
 		return err
 	}
