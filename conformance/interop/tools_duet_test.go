@@ -137,7 +137,9 @@ func (d duet) pass(t *testing.T) (ours, stock duetEnd) {
 	if !strings.Contains(d.both, "-D") {
 		assert.Equal(t, last[1], serversLast[1], "iterations")
 	}
-	if strings.Contains(d.both, "_bw") && !strings.Contains(d.both, "send") {
+	// On a busy machine, the stock tool can fail to calibrate its clock.
+	calibrated := !strings.Contains(stock.String(), "Correlation coefficient")
+	if calibrated && strings.Contains(d.both, "_bw") && !strings.Contains(d.both, "send") {
 		assert.InDeltaSlice(t, last[2:], serversLast[2:], 0.011, "the figures that crossed in the report")
 	}
 	return ours, stock

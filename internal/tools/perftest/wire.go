@@ -16,7 +16,6 @@ const Version = "6.06"
 
 const (
 	versionLen   = 16
-	textKeyLen   = 108
 	binaryKeyLen = 56
 	// wideKeyLen is the binary record from version 6.29 on, which has 8 more
 	// bytes before the GID.

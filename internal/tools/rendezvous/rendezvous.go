@@ -112,7 +112,7 @@ func (m *Meeting) dial(ctx context.Context, o *device.Options, config Config, st
 	case err != nil:
 		return fmt.Errorf("the server does not answer: %w. Check its address, and that TCP port %d is open", err, config.Port)
 	}
-	m.Stream = NewStream(conn.(*net.TCPConn))
+	m.Stream = NewStream(conn)
 	return nil
 }
 
@@ -145,6 +145,6 @@ func (m *Meeting) accept(ctx context.Context, o *device.Options, config Config, 
 	if err != nil {
 		return err
 	}
-	m.Stream = NewStream(conn.(*net.TCPConn))
+	m.Stream = NewStream(conn)
 	return m.settle(o, config.Place, conn.RemoteAddr().(*net.TCPAddr).AddrPort().Addr().Unmap(), stderr)
 }

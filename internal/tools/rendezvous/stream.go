@@ -12,7 +12,7 @@ import (
 // A Stream carries items of known sizes, and notices the peer hanging up even
 // while nobody is receiving.
 type Stream struct {
-	conn    *net.TCPConn
+	conn    net.Conn
 	chunks  chan []byte // closed after the last
 	pending []byte
 	gone    chan struct{}
@@ -20,7 +20,7 @@ type Stream struct {
 }
 
 // NewStream takes over a connection.
-func NewStream(conn *net.TCPConn) *Stream {
+func NewStream(conn net.Conn) *Stream {
 	s := &Stream{conn: conn, chunks: make(chan []byte, 16), gone: make(chan struct{}), closed: make(chan struct{})}
 	go func() {
 		defer close(s.gone)
@@ -80,7 +80,11 @@ func (s *Stream) Receive(ctx context.Context, size int, busy bool) ([]byte, erro
 }
 
 // Finish tells the peer that we will send no more.
-func (s *Stream) Finish() { _ = s.conn.CloseWrite() }
+func (s *Stream) Finish() {
+	if tcp, ok := s.conn.(*net.TCPConn); ok {
+		_ = tcp.CloseWrite() // it fails only if the peer has gone
+	}
+}
 
 // Close hangs up. It may be called once.
 func (s *Stream) Close() {

@@ -1,5 +1,5 @@
-// Package tooltest helps tests read the output of the pingpongs and perftest,
-// ours and the stock ones.
+// Package tooltest helps tests run the pingpongs and perftest, and read their
+// output and that of the stock tools.
 package tooltest
 
 import (
@@ -39,7 +39,8 @@ func (t *Transcript) String() string {
 // Waiting is closed once our server has said that it can be connected to.
 func (t *Transcript) Waiting() <-chan struct{} { return t.waiting }
 
-var rowPattern = regexp.MustCompile(`(?m)^ \d+[ \t]+\d+([ \t]+[\d.]+){2,}[ \t]*$`)
+// A stock tool that could not calibrate its clock prints inf or nan.
+var rowPattern = regexp.MustCompile(`(?m)^ \d+[ \t]+\d+([ \t]+-?([\d.]+|inf|nan)){2,}[ \t]*$`)
 
 // Rows returns the figures in each row of a perftest table: the size, the
 // iterations, and then the measurements.
