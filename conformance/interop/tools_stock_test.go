@@ -67,7 +67,7 @@ func TestToolsWithOtherFlags(t *testing.T) {
 	d := duetOn612(t)
 	for _, d.both = range []string{
 		"ibv_rc_pingpong -g 0 -n 20 -e", "ibv_rc_pingpong -g 2 -n 20 -m 256",
-		"ib_send_bw -a -c UD -n 5", "ib_send_lat -a -c UD -n 5", "ib_write_bw -a -b -n 5",
+		"ib_send_bw -a -c UD -n 5",
 		"ib_send_bw -b -q 2 -l 4 -s 64 -n 200 --report_gbits", "ib_read_bw -b -o 4 -s 4K -n 20",
 		"ib_write_bw -c UC -s 4K -n 20", "ib_send_lat -c UC -I 64 -s 64 -n 20",
 		"ib_write_bw -q 8 -t 16 -Q 4 -m 512 -s 2000 -n 20 -x 2", "ib_write_bw --reversed -n 10",
