@@ -71,12 +71,13 @@ func (m *meeting) connect(config roce.ConnConfig) (client, server *roce.Conn) {
 
 func trimmed(private []byte) string { return strings.TrimRight(string(private), "\x00") }
 
-func requireRejected(t *testing.T, err error, reason mad.Reason) *roce.RejectedError {
+// requireRejected returns the private data of the refusal.
+func requireRejected(t *testing.T, err error, reason mad.Reason) string {
 	t.Helper()
 	var rejected *roce.RejectedError
 	require.ErrorAs(t, err, &rejected)
 	require.Equal(t, reason, rejected.Reason)
-	return rejected
+	return trimmed(rejected.PrivateData)
 }
 
 func TestAcceptAfterSeeingTheRequest(t *testing.T) {
@@ -106,13 +107,14 @@ func TestRejections(t *testing.T) {
 	request, dialled := m.dial(t.Context(), roce.ConnConfig{})
 	require.NoError(t, request.Reject([]byte("not today")))
 	_, err = dialled()
-	assert.Equal(t, "not today", trimmed(requireRejected(t, err, mad.ReasonConsumer).PrivateData))
+	assert.Equal(t, "not today", requireRejected(t, err, mad.ReasonConsumer))
 
 	request, dialled = m.dial(t.Context(), roce.ConnConfig{})
 	_, err = request.Accept(t.Context(), roce.ConnConfig{MTU: 1024})
 	assert.ErrorContains(t, err, "asks for path MTU 4096, but our side carries 1024")
 	_, err = dialled()
-	assert.ErrorContains(t, requireRejected(t, err, mad.ReasonInvalidMTU), "we asked for 4096 and the peer carries 1024")
+	requireRejected(t, err, mad.ReasonInvalidMTU)
+	assert.ErrorContains(t, err, "we asked for 4096 and the peer carries 1024")
 }
 
 func TestUnusableConnectionArguments(t *testing.T) {
@@ -212,7 +214,7 @@ func TestResolveUD(t *testing.T) {
 	assert.Equal(t, roce.Destination{AH: to.AH, QPN: q.QPN(), QKey: mad.UDPQKey}, to)
 	assert.Equal(t, "here", trimmed(private))
 	_, _, err = m.near.ResolveUD(t.Context(), m.at(7471), nil, roce.PathOptions{})
-	assert.Equal(t, "manners", trimmed(requireRejected(t, err, mad.ReasonConsumer).PrivateData))
+	assert.Equal(t, "manners", requireRejected(t, err, mad.ReasonConsumer))
 }
 
 func TestConnectsUnderLoss(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"io"
 	"net/netip"
@@ -40,7 +41,7 @@ func echoRping(ctx context.Context, t *testing.T, conn *roce.Conn) (rounds int) 
 	var text []byte
 	for message, step := make([]byte, 16), 0; ; step++ {
 		_, err := conn.Receive(ctx, message)
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			return step / 2
 		}
 		require.NoError(t, err)

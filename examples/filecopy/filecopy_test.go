@@ -57,7 +57,7 @@ func TestCopyOverABadNetwork(t *testing.T) {
 type badMemory struct{}
 
 func (badMemory) Write(b []byte) (int, error) {
-	b[0] ^= 1
+	b[0] ^= 1 //nolint:staticcheck // the damage is the point
 	return len(b), nil
 }
 

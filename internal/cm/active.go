@@ -11,7 +11,7 @@ import (
 // the manager fills in its identity, the addresses and the CM's timing.
 func (m *Manager) Connect(now time.Duration, flow Flow, req mad.REQ) *Conn {
 	c := m.newConn(flow, req.ServiceID, mad.TID(m.random()), reqSent)
-	c.localQPN, c.interval, c.retries = req.QPN, responseTimeout.Duration(), maxRetries
+	c.localQPN, c.interval, c.retries = req.QPN, responseTimeout.Duration(), int(maxRetries)
 	req.LocalID, req.GUID, req.PKey = c.ids.LocalID, m.guid, bth.DefaultPKey
 	req.LocalTimeout, req.RemoteTimeout, req.MaxCMRetries = responseTimeout, responseTimeout, maxRetries
 	req.Path.LocalLID, req.Path.RemoteLID = mad.PermissiveLID, mad.PermissiveLID

@@ -48,7 +48,7 @@ const (
 	// responseTimeout, 537 ms, is the interval between our resends and the one
 	// that we ask of the peer. With maxRetries, silence is noticed after 8.6 s.
 	responseTimeout bth.Timeout = 17
-	maxRetries                  = 15
+	maxRetries      uint8       = 15
 	// A peer's choice of interval is kept between 1 ms and Linux's own 4.3 s.
 	minPeerTimeout, maxPeerTimeout bth.Timeout = 8, 20
 	// serviceTimeout, 4.3 s, is the wait that our MRAs ask for, and

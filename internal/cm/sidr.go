@@ -10,7 +10,7 @@ import (
 // Lookup asks which UD QP gives a service. It ends with Resolved or Ended.
 func (m *Manager) Lookup(now time.Duration, flow Flow, req mad.SIDRRequest) *Conn {
 	c := m.newConn(flow, req.ServiceID, mad.TID(m.random()), lookupSent)
-	c.interval, c.retries = responseTimeout.Duration(), maxRetries
+	c.interval, c.retries = responseTimeout.Duration(), int(maxRetries)
 	req.RequestID, req.PKey = c.ids.LocalID, bth.DefaultPKey
 	m.ask(now, c, &req)
 	return c

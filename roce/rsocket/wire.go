@@ -23,7 +23,7 @@ const (
 	kindCredit  notice = 4 << 29 // the count of data messages, modulo 2^16, at which to stop
 	kindControl notice = 7 << 29
 
-	noticeDisconnect = kindControl | 0
+	noticeDisconnect = kindControl
 	noticeShutdown   = kindControl | 2 // no more data from this side
 )
 
