@@ -181,6 +181,18 @@ func TestRpingNoticesADeadPeer(t *testing.T) {
 	}
 }
 
+func TestRpingDiagnosesBadICRCAndSilence(t *testing.T) {
+	testenv.NeedTime(t)
+	l := newLoopback(t)
+	ctx, interrupt := context.WithCancel(l.ctx)
+	wait := l.start(ctx, "rping -s -a 127.0.0.1")
+	client := l.client("rping -c -a 127.0.0.1 --impair corrupt=100%")
+	interrupt()
+	assert.Equal(t, 255, client.status)
+	assert.Regexp(t, "^cma event RDMA_CM_EVENT_UNREACHABLE, error -110\n.*does not answer", client.stderr)
+	assert.Contains(t, wait().stderr, "arrived with a bad ICRC")
+}
+
 func TestBothEndsOnOneHostWithoutRoot(t *testing.T) {
 	testenv.NeedTime(t)
 	testenv.RoceBinary(t)

@@ -8,9 +8,11 @@ import (
 	"fmt"
 	"io"
 	"net/netip"
+	"sync"
 	"time"
 
 	"github.com/goroce/goroce/internal/tools/device"
+	"github.com/goroce/goroce/roce"
 )
 
 // patience is how long a tool waits for a message that is due.
@@ -22,8 +24,19 @@ type Env struct {
 	Stdout, Stderr io.Writer
 }
 
-// Say prints a line on standard output.
-func (e *Env) Say(format string, args ...any) { fmt.Fprintf(e.Stdout, format+"\n", args...) }
+// Say prints a line on standard output. It is safe for concurrent use.
+func (e *Env) Say(format string, args ...any) { printLine(e.Stdout, format, args...) }
+
+// Warn is Say for standard error.
+func (e *Env) Warn(format string, args ...any) { printLine(e.Stderr, format, args...) }
+
+var printing sync.Mutex
+
+func printLine(w io.Writer, format string, args ...any) {
+	printing.Lock()
+	defer printing.Unlock()
+	fmt.Fprintf(w, format+"\n", args...)
+}
 
 // Resolve returns the address of a host, or the zero Addr for no name.
 func Resolve(ctx context.Context, host string) (netip.Addr, error) {
@@ -40,8 +53,33 @@ func (e *Env) WithDevice(place device.Place, f func(*device.Device) error) error
 	if err != nil {
 		return err
 	}
-	err = d.Diagnose(f(d))
-	return errors.Join(err, d.Close())
+	stop := e.warnOfBadICRC(d)
+	err = f(d)
+	stop()
+	return errors.Join(d.Diagnose(err), d.Close())
+}
+
+// warnOfBadICRC speaks up once, since a server whose every request is dropped
+// would otherwise seem to have no client.
+func (e *Env) warnOfBadICRC(d *device.Device) (stop func()) {
+	ctx, cancel := context.WithCancel(context.Background())
+	var watcher sync.WaitGroup
+	watcher.Go(func() {
+		for e.Device.ICRC == roce.ICRCVerify && ctx.Err() == nil {
+			select {
+			case <-ctx.Done():
+			case <-time.After(time.Second):
+				if d.Counters()["drop_bad_icrc"] > 0 {
+					e.Warn("%v", d.Diagnose(errors.New("warning: packets are being dropped")))
+					return
+				}
+			}
+		}
+	})
+	return func() {
+		cancel()
+		watcher.Wait()
+	}
 }
 
 // A Failure is an error for which the stock tool has a particular status.

@@ -7,7 +7,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"syscall"
 	"time"
@@ -62,20 +61,10 @@ func (o *Options) run(ctx context.Context) error {
 	err = o.WithDevice(place, work)
 	if o.Sender && errors.Is(err, syscall.EADDRINUSE) {
 		// A receiver on this host has the port, and nobody answers a sender.
-		if o.Device.UDPPort, err = freePort(); err == nil {
-			err = o.WithDevice(place, work)
-		}
+		o.Device.AnyPort = true
+		err = o.WithDevice(place, work)
 	}
 	return err
-}
-
-func freePort() (uint16, error) {
-	conn, err := net.ListenUDP("udp", nil)
-	if err != nil {
-		return 0, err
-	}
-	defer conn.Close()
-	return conn.LocalAddr().(*net.UDPAddr).AddrPort().Port(), nil
 }
 
 func (o *Options) transfer(ctx context.Context, d *device.Device, group netip.Addr, path roce.PathOptions) error {

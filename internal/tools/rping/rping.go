@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"sync"
 
 	"github.com/goroce/goroce/internal/tools/cmtool"
 	"github.com/goroce/goroce/internal/tools/device"
@@ -53,34 +52,22 @@ func (o *Options) Validate() error {
 
 // Run runs the client or the server.
 func Run(ctx context.Context, o Options) error {
-	local, peer, role := o.Source, o.Address, (*pinger).client
+	local, peer, role := o.Source, o.Address, (*Options).client
 	if o.Server {
-		local, peer, role = o.Address, "", (*pinger).server
+		local, peer, role = o.Address, "", (*Options).server
 	}
 	ends, err := cmtool.ResolveEnds(ctx, local, peer)
 	if err != nil {
 		return err
 	}
 	return o.WithDevice(ends.Place(), func(d *device.Device) error {
-		return role(&pinger{Options: o}, ctx, d.Device, ends.Address(o.Port))
+		return role(&o, ctx, d.Device, ends.Address(o.Port))
 	})
 }
 
-// A pinger is one run of either role.
-type pinger struct {
-	Options
-	output sync.Mutex // a persistent server has many connections
-}
-
-func (p *pinger) print(w io.Writer, format string, args ...any) {
-	p.output.Lock()
-	defer p.output.Unlock()
-	fmt.Fprintf(w, format+"\n", args...)
-}
-
-func (p *pinger) debug(format string, args ...any) {
-	if p.Debug {
-		p.print(p.Stdout, format, args...)
+func (o *Options) debug(format string, args ...any) {
+	if o.Debug {
+		o.Say(format, args...)
 	}
 }
 
@@ -91,19 +78,19 @@ func connConfig() roce.ConnConfig {
 }
 
 // connected reports the outcome of a Dial or an Accept.
-func (p *pinger) connected(conn *roce.Conn, err error) error {
+func (o *Options) connected(conn *roce.Conn, err error) error {
 	if err != nil {
 		if event, status := cmtool.Event(err); event != "" {
-			p.print(p.Stderr, "cma event %s, error %d", event, status)
+			o.Warn("cma event %s, error %d", event, status)
 		}
 		return err
 	}
-	p.debug("ESTABLISHED\n%v with %v, queue pair %v, path MTU %d", conn.LocalAddr(), conn.RemoteAddr(), conn.QP().QPN(), conn.MTU())
-	cmtool.Watch(conn, func() { p.debug("probing the silent peer") })
+	o.debug("ESTABLISHED\n%v with %v, queue pair %v, path MTU %d", conn.LocalAddr(), conn.RemoteAddr(), conn.QP().QPN(), conn.MTU())
+	cmtool.Watch(conn, func() { o.debug("probing the silent peer") })
 	return nil
 }
 
-func (p *pinger) receive(ctx context.Context, conn *roce.Conn) (roce.RemoteBuffer, error) {
+func (o *Options) receive(ctx context.Context, conn *roce.Conn) (roce.RemoteBuffer, error) {
 	var message [messageLen]byte
 	n, err := conn.Receive(ctx, message[:])
 	if errors.Is(err, io.EOF) {
@@ -112,14 +99,14 @@ func (p *pinger) receive(ctx context.Context, conn *roce.Conn) (roce.RemoteBuffe
 	if err != nil {
 		return roce.RemoteBuffer{}, err
 	}
-	p.debug("recv completion")
+	o.debug("recv completion")
 	return parseDescription(message[:n])
 }
 
-func (p *pinger) send(ctx context.Context, conn *roce.Conn, b roce.RemoteBuffer) error {
+func (o *Options) send(ctx context.Context, conn *roce.Conn, b roce.RemoteBuffer) error {
 	err := conn.Send(ctx, describe(b))
 	if err == nil {
-		p.debug("send completion")
+		o.debug("send completion")
 	}
 	return err
 }

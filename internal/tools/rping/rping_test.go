@@ -15,8 +15,8 @@ import (
 	"github.com/goroce/goroce/roce/rocetest"
 )
 
-func newPinger(output *strings.Builder) *pinger {
-	return &pinger{Options: Options{Env: cmtool.Env{Stdout: output, Stderr: output}, Size: DefaultSize, Count: 1, Verbose: true, Verify: true}}
+func testOptions(output *strings.Builder) *Options {
+	return &Options{Env: cmtool.Env{Stdout: output, Stderr: output}, Size: DefaultSize, Count: 1, Verbose: true, Verify: true}
 }
 
 func TestFill(t *testing.T) {
@@ -33,7 +33,7 @@ func serveTestClient(t *testing.T, output *strings.Builder) (*roce.Conn, <-chan 
 	server, addr := network.Device()
 	client, _ := network.Device()
 	done := make(chan error, 1)
-	go func() { done <- newPinger(output).server(t.Context(), server, ":1") }()
+	go func() { done <- testOptions(output).server(t.Context(), server, ":1") }()
 	synctest.Wait()
 	conn, err := client.Dial(t.Context(), addr.String()+":1", roce.ConnConfig{})
 	require.NoError(t, err)
@@ -82,12 +82,12 @@ func TestClientValidates(t *testing.T) {
 		require.NoError(t, err)
 		var output strings.Builder
 		done := make(chan error, 1)
-		go func() { done <- newPinger(&output).client(t.Context(), client, addr.String()+":1") }()
+		go func() { done <- testOptions(&output).client(t.Context(), client, addr.String()+":1") }()
 
 		conn, err := listener.Accept(t.Context())
 		require.NoError(t, err)
 		for range 2 {
-			b, err := newPinger(nil).receive(t.Context(), conn)
+			b, err := testOptions(nil).receive(t.Context(), conn)
 			require.NoError(t, err)
 			_ = conn.Send(t.Context(), describe(b)) // with nothing written
 		}

@@ -9,12 +9,12 @@ import (
 	"github.com/goroce/goroce/roce"
 )
 
-func (p *pinger) server(ctx context.Context, d *roce.Device, address string) error {
+func (o *Options) server(ctx context.Context, d *roce.Device, address string) error {
 	listener, err := d.Listen(ctx, address, roce.ConnConfig{})
 	if err != nil {
 		return err
 	}
-	p.debug("rdma_listen")
+	o.debug("rdma_listen")
 	var clients sync.WaitGroup
 	defer clients.Wait()
 	for {
@@ -22,13 +22,13 @@ func (p *pinger) server(ctx context.Context, d *roce.Device, address string) err
 		if err != nil {
 			return err
 		}
-		if !p.Persistent {
+		if !o.Persistent {
 			listener.Close()
-			return p.serve(ctx, request)
+			return o.serve(ctx, request)
 		}
 		clients.Go(func() {
-			if err := p.serve(ctx, request); err != nil && ctx.Err() == nil {
-				p.print(p.Stderr, "rping server failed: %v", err)
+			if err := o.serve(ctx, request); err != nil && ctx.Err() == nil {
+				o.Warn("rping server failed: %v", err)
 			}
 		})
 	}
@@ -36,26 +36,26 @@ func (p *pinger) server(ctx context.Context, d *roce.Device, address string) err
 
 // serve answers one client until it disconnects, which is a failure only in
 // the middle of a round.
-func (p *pinger) serve(ctx context.Context, request *roce.Request) error {
-	p.debug("accepting client connection request")
+func (o *Options) serve(ctx context.Context, request *roce.Request) error {
+	o.debug("accepting client connection request")
 	conn, err := request.Accept(ctx, connConfig())
-	if err := p.connected(conn, err); err != nil {
+	if err := o.connected(conn, err); err != nil {
 		return err
 	}
 	defer conn.Close()
-	buffer := make([]byte, p.Size)
+	buffer := make([]byte, o.Size)
 	for round := 0; ; round++ {
-		source, err := p.receive(ctx, conn)
+		source, err := o.receive(ctx, conn)
 		between := err != nil
 		if err == nil {
-			err = p.echo(ctx, conn, source, buffer)
+			err = o.echo(ctx, conn, source, buffer)
 		}
 		if err == nil {
 			// The client may be gone before its acknowledgement of this has come.
-			between, err = true, p.send(ctx, conn, roce.RemoteBuffer{})
+			between, err = true, o.send(ctx, conn, roce.RemoteBuffer{})
 		}
 		if errors.Is(err, roce.ErrDisconnected) {
-			if p.print(p.Stderr, "server DISCONNECT EVENT..."); between {
+			if o.Warn("server DISCONNECT EVENT..."); between {
 				return nil
 			}
 		}
@@ -66,8 +66,8 @@ func (p *pinger) serve(ctx context.Context, request *roce.Request) error {
 }
 
 // echo fetches the text at source and writes it to where the client then says.
-func (p *pinger) echo(ctx context.Context, conn *roce.Conn, source roce.RemoteBuffer, buffer []byte) error {
-	p.debug("Received rkey %x addr %x len %d from peer", uint32(source.Key), source.Addr, source.Length)
+func (o *Options) echo(ctx context.Context, conn *roce.Conn, source roce.RemoteBuffer, buffer []byte) error {
+	o.debug("Received rkey %x addr %x len %d from peer", uint32(source.Key), source.Addr, source.Length)
 	if source.Length > uint64(len(buffer)) {
 		return fmt.Errorf("the client's -S is %d and ours %d: the server's must be at least the client's", source.Length, len(buffer))
 	}
@@ -75,20 +75,20 @@ func (p *pinger) echo(ctx context.Context, conn *roce.Conn, source roce.RemoteBu
 	if err := conn.Read(ctx, source, text); err != nil {
 		return err
 	}
-	p.debug("rdma read completion")
-	if p.Verbose {
-		p.print(p.Stdout, "server ping data: %s", printable(text))
+	o.debug("rdma read completion")
+	if o.Verbose {
+		o.Say("server ping data: %s", printable(text))
 	}
-	if err := p.send(ctx, conn, roce.RemoteBuffer{}); err != nil {
+	if err := o.send(ctx, conn, roce.RemoteBuffer{}); err != nil {
 		return err
 	}
-	sink, err := p.receive(ctx, conn)
+	sink, err := o.receive(ctx, conn)
 	if err != nil {
 		return err
 	}
 	if err := conn.Write(ctx, sink, throughNUL(text)); err != nil {
 		return err
 	}
-	p.debug("rdma write completion")
+	o.debug("rdma write completion")
 	return nil
 }
