@@ -1,0 +1,149 @@
+package bench
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
+const (
+	activeQPs = 1000
+	idleQPs   = 10000
+)
+
+// cases lists the cases in the order in which they run.
+var cases = []struct {
+	name string
+	rows func(link string) []comparison
+}{
+	{"bandwidth", bandwidthRows},
+	{"rate", rateRows},
+	{"latency", latencyRows},
+	{"blocking", blockingRows},
+	{"mtu", mtuRows},
+	{"qps", activeRows},
+	{"idle", idleRows},
+	{"mixed", mixedRows},
+	{"loss", lossRows},
+}
+
+// CaseNames returns the names of the cases.
+func CaseNames() (names []string) {
+	for _, c := range cases {
+		names = append(names, c.name)
+	}
+	return names
+}
+
+func plan(o *Options) (groups []group) {
+	wanted := func(names []string, name string) bool { return len(names) == 0 || slices.Contains(names, name) }
+	links := slices.DeleteFunc(slices.Clone(LinkNames), func(link string) bool { return !wanted(o.Links, link) })
+	if o.Lab {
+		for _, link := range links {
+			groups = append(groups, group{"rxe", link, labRows(link)})
+		}
+		return groups
+	}
+	for _, c := range cases {
+		for _, link := range links {
+			if wanted(o.Cases, c.name) {
+				groups = append(groups, group{c.name, link, c.rows(link)})
+			}
+		}
+	}
+	return groups
+}
+
+func atLeast(v float64) *Target { return &Target{AtLeast: v} }
+func atMost(v float64) *Target  { return &Target{AtMost: v} }
+
+// on gives the udp and the xdp link their targets. The raw link has none.
+func on(link string, udp, xdp *Target) *Target {
+	return map[string]*Target{"udp": udp, "xdp": xdp}[link]
+}
+
+func bandwidthRows(link string) (rows []comparison) {
+	bare := worker("bare", Job{Kind: bareStream, Link: link, Header: 12, Size: 1024})
+	for _, verb := range []string{"write", "read", "send"} {
+		measure, ours := "64 KiB "+strings.ToUpper(verb), twin(direct, link, "ib_"+verb+"_bw")
+		rows = append(rows,
+			comparison{measure, bandwidth, ours, "bare link", bare, on(link, atLeast(0.7), atLeast(0.8))},
+			comparison{measure, bandwidth, ours, "TCP", tcp, on(link, atLeast(0.75), nil)})
+	}
+	return rows
+}
+
+func rateRows(link string) []comparison {
+	return []comparison{{
+		"64-byte WRITE rate", rate, twin(direct, link, "ib_write_bw", "-s", "64", "-l", "64", "-t", "1024"),
+		"bare link", worker("bare", Job{Kind: bareStream, Link: link, Header: 28, Size: 64}), on(link, atLeast(0.5), atLeast(0.8)),
+	}}
+}
+
+func latencyRows(link string) []comparison {
+	return []comparison{{
+		"64-byte SEND, median one way", latency, twin(direct, link, "ib_send_lat", "-s", "64"),
+		"bare link", worker("bare", Job{Kind: bareRally, Link: link, Header: 12, Size: 64}), on(link, atMost(1.5), atMost(1.5)),
+	}}
+}
+
+func blockingRows(link string) []comparison {
+	return []comparison{
+		{"64 KiB SEND, blocking", bandwidth, twin(direct, link, "ib_send_bw", "-e"), "polling", twin(direct, link, "ib_send_bw"), nil},
+		{"64-byte SEND, blocking", latency, twin(direct, link, "ib_send_lat", "-s", "64", "-e"), "polling", twin(direct, link, "ib_send_lat", "-s", "64"), nil},
+	}
+}
+
+func mtuRows(link string) []comparison {
+	return []comparison{{
+		"WRITE at path MTU 4096", bandwidth, twin(jumbo, link, "ib_write_bw", "-m", "4096"),
+		"MTU 1024", twin(jumbo, link, "ib_write_bw", "-m", "1024"), atLeast(1),
+	}}
+}
+
+func activeRows(link string) []comparison {
+	// Shares are counted in whole messages, so each queue pair needs many.
+	shares := twin(direct, link, "ib_write_bw", "-q", fmt.Sprint(activeQPs), "-t", "16", "-s", "4096", "-Q", "1")
+	return []comparison{
+		{"WRITE on 1,000 QPs", bandwidth, twin(direct, link, "ib_write_bw", "-q", fmt.Sprint(activeQPs), "-t", "16"), "one QP", twin(direct, link, "ib_write_bw"), atLeast(0.8)},
+		{measure: "fairness of 1,000 QPs, 4 KiB", metric: fairness, ours: shares, target: atLeast(0.95)},
+	}
+}
+
+func idleRows(link string) []comparison {
+	crowded := worker("10,000 idle QPs", Job{Kind: idle, Link: link, Idle: idleQPs})
+	return []comparison{
+		{"WRITE beside 10,000 idle QPs", bandwidth, crowded, "none", worker("no idle QPs", Job{Kind: idle, Link: link}), atLeast(0.95)},
+		{measure: "memory of an idle QP", metric: memory, ours: crowded, target: atMost(4)},
+		{measure: "CPU of an idle device", metric: idleCPU, ours: crowded, target: atMost(0.5)},
+	}
+}
+
+func mixedRows(link string) []comparison {
+	busy := worker("beside READs", Job{Kind: mixed, Link: link, Size: 16 << 20})
+	return []comparison{
+		{"64-byte WRITE p99 beside READs", latency, busy, "alone", worker("alone", Job{Kind: mixed, Link: link}), nil},
+		{measure: "those 16 MiB READs", metric: bandwidth, ours: busy},
+	}
+}
+
+func lossRows(link string) (rows []comparison) {
+	for _, verb := range []string{"write", "read"} {
+		tool := "ib_" + verb + "_bw"
+		for _, percent := range []float64{0.1, 1, 5} {
+			row := comparison{fmt.Sprintf("%s at %g%% loss", strings.ToUpper(verb), percent), bandwidth, lossy(percent, link, tool), "no loss", lossy(0, link, tool), nil}
+			if link == "raw" && percent == 1 {
+				row.target = atLeast(0.5)
+			}
+			rows = append(rows, row)
+		}
+	}
+	return rows
+}
+
+func labRows(link string) []comparison {
+	return []comparison{
+		{"64 KiB WRITE", bandwidth, inLab(link, "ib_write_bw"), "kernel rxe", inLab("", "ib_write_bw"), on(link, atLeast(1.5), nil)},
+		{"64-byte SEND, median one way", latency, inLab(link, "ib_send_lat"), "kernel rxe", inLab("", "ib_send_lat"), on(link, atMost(1), nil)},
+	}
+}
