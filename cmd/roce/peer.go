@@ -109,7 +109,7 @@ func addPeerFlags(flags *pflag.FlagSet, c *peer.Config) {
 	flags.Uint32Var((*uint32)(&c.QPN), "qpn", uint32(c.QPN), "our queue pair's `number`")
 	flags.Uint32Var((*uint32)(&c.PSN), "psn", 0, "the first `PSN` that we send")
 	flags.IntVar((*int)(&c.MTU), "mtu", int(c.MTU), "the path MTU of both ends, in `bytes`")
-	flags.Func("transport", "`rc|uc` (default rc)", func(s string) error {
+	flags.Func("transport", "the kind of queue pair: `rc|uc` (default rc)", func(s string) error {
 		var known bool
 		if c.Transport, known = map[string]bth.Transport{"rc": bth.RC, "uc": bth.UC}[s]; !known {
 			return errors.New("choose from rc, uc")

@@ -173,7 +173,7 @@ func (q *scriptedQueue) Put(o *transport.Outgoing) {
 		out.SpoilICRC = corrupt(&p, out.Header)
 	}
 	for range t.copies {
-		if t.delay == 0 && q.Queue.Room() > 0 {
+		if t.delay == 0 && q.Room() > 0 {
 			q.Queue.Put(&out)
 		} else {
 			q.out.add(l.log, l.Now()+t.delay, out)
@@ -193,7 +193,7 @@ func corrupt(p *bth.Packet, body []byte) uint32 {
 }
 
 func (q *scriptedQueue) Flush() (pending bool, err error) {
-	for q.out.next() <= q.link.Now() && q.Queue.Room() > 0 {
+	for q.out.next() <= q.link.Now() && q.Room() > 0 {
 		out := q.out.take()
 		q.Queue.Put(&out)
 	}

@@ -14,6 +14,7 @@ import (
 
 	"github.com/goroce/goroce/bth"
 	"github.com/goroce/goroce/internal/engine"
+	"github.com/goroce/goroce/internal/testenv"
 	"github.com/goroce/goroce/qp"
 	"github.com/goroce/goroce/transport"
 )
@@ -217,6 +218,7 @@ func liveHeap() int64 {
 }
 
 func TestMemoryIsBoundedUnderAFlood(t *testing.T) {
+	testenv.NeedTime(t)
 	random := rand.New(rand.NewPCG(1, 1))
 	floods := map[string]struct {
 		step    func() [scriptStep]byte

@@ -177,7 +177,7 @@ func (l *lane) retire(r *request) {
 }
 
 func (l *lane) receiveCompleted(c qp.Completion) {
-	in, buffer := l.inbox, l.world.receives[c.ID]
+	in, buffer := l.inbox, l.receives[c.ID]
 	if buffer.inbox != in || !buffer.posted || buffer.completed || in.srq == nil && buffer != in.receives[in.completed] {
 		l.failf("%v: receive %d completed twice or out of turn", l, c.ID)
 	}

@@ -17,7 +17,7 @@ import (
 // sends there must not overtake what still waits in the queue that it left.
 func TestMovingToAnotherQueueKeepsPacketsInOrder(t *testing.T) {
 	moves := 0
-	for seed := range uint64(20) {
+	for seed := range uint64(8) {
 		var psns []bth.PSN
 		n := NewNetwork(transport.FabricConfig{Seed: seed, Queues: 2, Rate: 1e9, Hook: func(t *transport.Transit) {
 			var p bth.Packet

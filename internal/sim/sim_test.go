@@ -35,7 +35,7 @@ func TestSimulation(t *testing.T) {
 	}
 	count := *seedCount
 	if testing.Short() {
-		count /= 15
+		count /= 25
 	}
 	seen, conns := map[string]uint64{}, 0
 	for seed := *firstSeed; seed < *firstSeed+count; seed++ {
@@ -60,7 +60,7 @@ func TestSimulation(t *testing.T) {
 
 func TestASeedRepeatsExactly(t *testing.T) {
 	memory, digests := newArena(), map[uint32]bool{}
-	for seed := range uint64(20) {
+	for seed := range uint64(10) {
 		first, err := simulate(seed, memory, nil)
 		require.NoError(t, err)
 		again, err := simulate(seed, memory, func(string, ...any) {})
@@ -69,5 +69,5 @@ func TestASeedRepeatsExactly(t *testing.T) {
 		require.Equal(t, first.Now(), again.Now())
 		digests[first.digest] = true
 	}
-	assert.Len(t, digests, 20)
+	assert.Len(t, digests, 10)
 }

@@ -182,7 +182,7 @@ func (l *lane) add(op qp.Op, within extent, key bth.RKey) *request {
 
 func (l *lane) planReceive(r *request) {
 	in := l.inbox
-	buffer := &receive{id: uint64(len(l.world.receives)), inbox: in, length: anyReceive}
+	buffer := &receive{id: uint64(len(l.receives)), inbox: in, length: anyReceive}
 	if l.conn.transport == bth.RC && in.srq == nil {
 		buffer.length = pick(l.world, 0, 0, 1, 300)
 		if r.isSend() {
@@ -193,7 +193,7 @@ func (l *lane) planReceive(r *request) {
 		buffer.notBefore = l.within(l.horizon)
 		l.At(buffer.notBefore, func() {})
 	}
-	in.receives, l.world.receives = append(in.receives, buffer), append(l.world.receives, buffer)
+	in.receives, l.receives = append(in.receives, buffer), append(l.receives, buffer)
 }
 
 func signalled(r *request) *request {

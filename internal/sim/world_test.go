@@ -307,7 +307,7 @@ func (w *world) run() {
 		}
 		more = false
 		for _, l := range w.lanes {
-			if due := l.qp.Deadline(); max(due, l.host.StalledUntil) < w.Now() {
+			if due := l.qp.Deadline(); max(due, l.host.StalledUntil) < w.Now() && !l.qp.Destroyed() {
 				w.failf("%v was not served at its deadline, %v", l, due)
 			}
 			left := len(l.requests) - l.posted
