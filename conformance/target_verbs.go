@@ -253,7 +253,7 @@ func (e *verbsEndpoint) postSend(id int, w Work) error {
 }
 
 func (e *verbsEndpoint) poll() (Completion, bool, error) {
-	c, ok, err := e.cq.Poll()
+	c, ok, err := e.cq.PollExact()
 	result := Completion{ID: int(c.ID), Status: Status(c.Status)}
 	if c.Status == verbs.Success && c.Done >= verbs.DoneReceive {
 		result.Length, result.Imm, result.Invalidated = c.Length, c.Imm, c.Invalidated

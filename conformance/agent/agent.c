@@ -16,7 +16,7 @@
  *   read addr length                     sum addr length (its CRC-32)
  *   pd                                   mr pd addr length access
  *   mw pd type                           ah pd ADDRESS
- *   cq depth                             poll cq (at most one completion)
+ *   cq depth                             poll cq [exact] (at most one completion)
  *   arm cq solicited                     notified cq (events since the last call)
  *   srq pd depth sges                    limit srq limit
  *   qp pd type send_cq recv_cq [srq] send_depth recv_depth sges inline
@@ -372,7 +372,7 @@ static void do_poll(void)
 	if (n < 0)
 		fail(EIO, "poll");
 	/* rxe hands over the kernel's own flag for an invalidation, which is another one here. */
-	if (is_rxe && wc.wc_flags & IBV_WC_IP_CSUM_OK)
+	if (is_rxe && !number("exact") && wc.wc_flags & IBV_WC_IP_CSUM_OK)
 		wc.wc_flags ^= IBV_WC_IP_CSUM_OK | IBV_WC_WITH_INV;
 	printf("ok");
 	if (n)

@@ -89,8 +89,14 @@ func (a *Agent) NewCQ(depth int) (CQ, error) {
 }
 
 // Poll returns the next completion, if there is one.
-func (cq CQ) Poll() (Completion, bool, error) {
-	r, err := cq.agent.Call("poll cq=%d", cq.ID)
+func (cq CQ) Poll() (Completion, bool, error) { return cq.poll("") }
+
+// PollExact is Poll without the agent's correction of rxe's flag for an
+// invalidation: it reports what any other program would see.
+func (cq CQ) PollExact() (Completion, bool, error) { return cq.poll("exact=1") }
+
+func (cq CQ) poll(words string) (Completion, bool, error) {
+	r, err := cq.agent.Call("poll cq=%d %s", cq.ID, words)
 	flags := r.Uint("flags")
 	return Completion{
 		ID: r.Uint("wr"), Status: Status(r.Uint("status")), QPN: bth.QPN(r.Uint("qpn")),
