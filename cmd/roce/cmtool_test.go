@@ -217,4 +217,5 @@ func TestBothEndsOnOneHostWithoutRoot(t *testing.T) {
 			assert.Contains(t, got.stdout, c.says, p.Args)
 		}
 	}
+	assert.Contains(t, startProcess(ctx, t, start, "mckey -m 239.1.1.1").finish().stderr, "with -b", "the namespace has no default route")
 }

@@ -64,6 +64,9 @@ func (o *Options) run(ctx context.Context) error {
 		o.Device.AnyPort = true
 		err = o.WithDevice(place, work)
 	}
+	if errors.Is(err, syscall.ENETUNREACH) && !local.IsValid() {
+		err = fmt.Errorf("%w; choose an interface by its address with -b", err)
+	}
 	return err
 }
 
