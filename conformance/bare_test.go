@@ -54,6 +54,17 @@ func TestABareDeviceFailsNothing(t *testing.T) {
 	}
 }
 
+// The suite cannot know whether such a device has receives posted.
+func TestABareDeviceIsSentNothingThatUsesAReceive(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		cases := named(t, "responder/rnr/send", "responder/rnr/write-immediate", "responder/length/receive-too-small")
+		for _, result := range run(t, bareSelf(t, noReset), cases, Options{}).Results {
+			assert.Equal(t, "needs software on the device", result.Reason)
+			assert.Equal(t, Unsupported, result.Verdict)
+		}
+	})
+}
+
 func TestAFailureDoesNotSpoilTheNextCaseOnOneQueuePair(t *testing.T) {
 	for name, steps := range map[string]func(*T){
 		"inside a WRITE": func(t *T) { t.Send(segments(t, bth.RCWriteFirst, 0, data(4*t.MTU))[:2]...) },

@@ -216,9 +216,7 @@ type outcome struct {
 func (t *T) play(run func(*T)) outcome {
 	defer t.wire.detach(t.tap)
 	end := catch(func() { run(t) })
-	t.tap.mu.Lock()
-	end.events = len(t.tap.events)
-	t.tap.mu.Unlock()
+	end.events = t.tap.logged()
 	var err error
 	for _, release := range slices.Backward(t.cleanup) {
 		err = errors.Join(err, release())

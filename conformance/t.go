@@ -41,6 +41,8 @@ type T struct {
 	// acked is the last of our requests that the target has answered, relative.
 	acked  int
 	posted int
+	// prelude is how many logged events only prepared the target.
+	prelude int
 	// last is the packet most recently taken from the inbox.
 	last event
 }
@@ -181,6 +183,9 @@ func (t *T) Send(packets ...Packet) {
 	for _, p := range packets {
 		if p.wire.Opcode.Transport() == bth.RC {
 			t.need(operationFeatures[p.wire.Opcode.Operation()])
+		}
+		if p.wire.Opcode.Has(bth.HasImmDt) {
+			t.need(hasSoftware) // to know whether a receive is posted
 		}
 	}
 	if bare := t.wire.target.bare; bare != nil {

@@ -59,6 +59,7 @@ type bareDevice struct {
 	used   int            // the first PSN beyond all that it has sent
 	firsts map[int]Packet // the WRITEs of several packets that it has begun
 	read   bool           // its memory has been read back, which took PSNs
+	doomed bool           // it is a fatal one, and has sent something
 }
 
 // nearby bounds the PSNs that a case means the device to reach.
@@ -68,9 +69,6 @@ const nearby = 1024
 func probe(t *T, psn int) Packet { return write(t, psn, t.setup.Size-4, Pattern(t.setup.Size-4, 4)) }
 
 func (b *bareDevice) connect(t *T) {
-	if t.setup.Fatal && b.Reset == nil {
-		t.Unsupportedf("ends in the error state, so it needs a way to reset the device")
-	}
 	t.targetQPN, t.Region, t.ownPSN = b.QPN, b.Region, b.next
 	if b.lost != "" && b.Reset != nil {
 		t.check("reset the device", b.Reset(t.ctx))
@@ -80,10 +78,10 @@ func (b *bareDevice) connect(t *T) {
 	if b.lost != "" {
 		t.Unsupportedf("needs a way to reset the device, whose queue pair %s", b.lost)
 	}
-	b.used, b.firsts, b.read = 0, map[int]Packet{}, false
+	b.used, b.firsts, b.read, b.doomed = regionMTUs, map[int]Packet{}, false, false
 	t.cleanup = append(t.cleanup, func() error {
 		b.lost = "stopped answering in an earlier case"
-		if t.setup.Fatal {
+		if b.doomed {
 			return nil
 		}
 		end := catch(func() { b.settle(t) })
@@ -95,11 +93,11 @@ func (b *bareDevice) connect(t *T) {
 	})
 	// One packet at a time, so that a fault in a longer WRITE fails only its own case.
 	for i := range regionMTUs {
-		t.Send(write(t, i, i*t.MTU, Pattern(i*t.MTU, t.MTU)))
+		t.send(write(t, i, i*t.MTU, Pattern(i*t.MTU, t.MTU)))
 		t.Expect(Ack(i))
 	}
 	t.ownPSN, t.acked, b.used = t.ownPSN.Add(regionMTUs), -1, 0
-	t.note("the memory is set; the case starts here")
+	t.prelude = t.tap.logged()
 }
 
 // locate finds the PSN that the device expects, which an earlier run may have
@@ -128,6 +126,11 @@ func (b *bareDevice) locate(t *T) {
 
 // track notes the PSNs that packets use, whether or not the device takes them.
 func (b *bareDevice) track(t *T, packets []Packet) {
+	// Not sooner, so that a case which needs software as well says that instead.
+	if t.setup.Fatal && b.Reset == nil {
+		t.Unsupportedf("needs a way to reset the device, since it ends in the error state")
+	}
+	b.doomed = t.setup.Fatal
 	for _, p := range packets {
 		opcode, count := p.wire.Opcode, 1
 		if opcode.Transport() != bth.RC || opcode.IsResponse() || p.psn < 0 || p.psn >= nearby {

@@ -192,6 +192,12 @@ func (t *tap) log(e event) {
 	}
 }
 
+func (t *tap) logged() int {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return len(t.events)
+}
+
 func (t *tap) receive(d transport.Datagram) {
 	e := event{Datagram: d, at: time.Now(), incoming: true}
 	t.log(e)

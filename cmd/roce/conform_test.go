@@ -4,12 +4,15 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -79,6 +82,26 @@ func TestConformRefusesUnusableArguments(t *testing.T) {
 		assert.Equal(t, 2, status, line)
 		assert.Contains(t, stderr, message, line)
 	}
+}
+
+// Our peer is a device without software. The addresses exist only on the socket.
+func TestConformAgainstThePeer(t *testing.T) {
+	socket := filepath.Join(t.TempDir(), "s")
+	ctx, stop := context.WithCancel(t.Context())
+	var peer sync.WaitGroup
+	defer peer.Wait()
+	defer stop()
+	peer.Go(func() {
+		root := newRoot()
+		root.SetArgs(append(strings.Fields("peer --local-addr 192.0.2.2 --remote-addr 192.0.2.1 --qpn 0x77 --remote-qpn 0x42 --quiet --frame-listen"), socket))
+		root.SetOut(io.Discard)
+		execute(ctx, root)
+	})
+	require.Eventually(t, func() bool { _, err := os.Stat(socket); return err == nil }, time.Minute, 10*time.Millisecond)
+	status, stdout, stderr := conform(t, append(strings.Fields("--local-addr 192.0.2.1 --remote-addr 192.0.2.2 --qpn 0x42 --remote-qpn 0x77 "+
+		"--rkey 0xabcd --va 0x10000 --size 65536 --has write,read,atomic --frame-socket"), socket, "--pcap-dir", t.TempDir())...)
+	assert.Zero(t, status, "%s%s", stdout, stderr)
+	assert.Contains(t, stdout, "64 passed, 0 failed")
 }
 
 // The two walk-throughs of docs/conformance.md, with rxe in the device's place.
