@@ -16,7 +16,7 @@ func TestPageInChromium(t *testing.T) {
 	data, err := os.ReadFile(captures + "write-one-loss.pcap")
 	require.NoError(t, err)
 	c := read(t, bytes.NewReader(data))
-	c.Name = `</script><img src=x onerror="throw 1">.pcap`
+	c.Name = `<!--<script><img src=x onerror="throw 1">.pcap`
 	var page bytes.Buffer
 	require.NoError(t, view.Page(&page, c, nil))
 	assert.NotRegexp(t, `https?://`, page.String())

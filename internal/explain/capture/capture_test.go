@@ -55,6 +55,7 @@ func TestHex(t *testing.T) {
 		"C":             "uint8_t p[] = {\n" + each("(0x.., ){8}", "$0 // row\n", each("..", "0x$0, ", packet)) + "\n};",
 		"Python":        "b'" + each("..", `\x$0`, packet) + "'",
 		"log":           "# simulation starts\n[  1200 ns] tx len 52 " + packet + "\ndone",
+		"coloured":      "\x1b[32mtx:\x1b[0m " + packet + "\x1b[0m\x00",
 		"assignment":    "t=12 data=0x" + packet,
 		"UTF-16":        string(wide),
 		"hexdump -C":    hex.Dump(raw) + "00000034\n",

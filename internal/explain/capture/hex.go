@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"regexp"
 	"strings"
 	"unicode/utf16"
 
@@ -17,20 +18,23 @@ const maxText = 16 << 20
 
 var errNotACapture = errors.New("the input is not pcap, pcapng or a packet in hex")
 
+// consoleNoise is colour codes and NULs.
+var consoleNoise = regexp.MustCompile(`\x1b\[[0-9;]*[A-Za-z]|\x00`)
+
 func openHex(in io.Reader) (func(*Frame) error, error) {
 	raw, err := io.ReadAll(io.LimitReader(in, maxText+1))
 	if err != nil {
 		return nil, err
 	}
 	text := decodeText(raw)
-	if strings.ContainsRune(text, 0) {
+	if strings.Count(text, "\x00") > len(text)/100 { // a serial console's log has a few
 		return nil, fmt.Errorf("%w: it begins % x; 'editcap -F pcapng' converts other capture formats", errNotACapture, raw[:min(len(raw), 8)])
 	}
 	if len(raw) > maxText {
 		return nil, fmt.Errorf("the input is text of over %d MiB: convert it with text2pcap", maxText>>20)
 	}
 	var dump hexDump
-	if err := dump.parse(text); err != nil {
+	if err := dump.parse(consoleNoise.ReplaceAllString(text, "")); err != nil {
 		return nil, err
 	}
 	if len(dump.data) == 0 {

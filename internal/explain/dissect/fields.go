@@ -230,6 +230,6 @@ func (p *Packet) payloadFields(l *fieldList) {
 		cmFields(l, m)
 	}
 	l.header = "Payload"
-	l.add(end-l.at, "payload", fmt.Sprintf("%d bytes", end-l.at), "")
-	l.add(int(p.PadCount), "pad", fmt.Sprintf("%d bytes", p.PadCount), "covered by the ICRC")
+	l.add(end-l.at, "payload", fmt.Sprintf("%d B", end-l.at), "")
+	l.add(int(p.PadCount), "pad", fmt.Sprintf("%d B", p.PadCount), "covered by the ICRC")
 }

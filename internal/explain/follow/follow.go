@@ -26,9 +26,6 @@ const (
 
 // An Analyzer takes the frames of one capture in order.
 type Analyzer struct {
-	// KeepCopies turns off the search for packets that were captured twice.
-	KeepCopies bool
-
 	report   Report
 	findings findings
 	copies   copies
@@ -106,7 +103,7 @@ func (a *Analyzer) Packet(p *dissect.Packet) (step Step) {
 		a.report.UncheckedICRC++
 	}
 	from := a.host(p)
-	if !a.KeepCopies && a.copies.seen(p, from.varied) {
+	if a.copies.seen(p, from.varied) {
 		a.report.Copies++
 		a.tally(nil, KindCopies, Flaw, p.Frame, "The packet is in the capture already, as when tcpdump -i any sees it on a bridge and on its port. Copies do not count as retransmissions.")
 		return Step{Mark: Copy, Note: "captured before"}

@@ -10,8 +10,8 @@ import (
 
 const bytesPerLine = 8
 
-// ICRCNote says in a sentence how a packet's ICRC stands.
-func ICRCNote(p *dissect.Packet) string {
+// icrcNote says in a sentence how a packet's ICRC stands.
+func icrcNote(p *dissect.Packet) string {
 	switch p.ICRC {
 	case dissect.Good:
 		return "The ICRC is good."
@@ -56,7 +56,7 @@ func (t Terminal) Packet(p *dissect.Packet) {
 		t.masks(p)
 	}
 	fmt.Fprintln(t)
-	t.Paragraph("", 0, ICRCNote(p))
+	t.Paragraph("", 0, icrcNote(p))
 }
 
 // dump writes bytes as hex and text, with a line that repeats shown once.

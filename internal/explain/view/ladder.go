@@ -36,7 +36,7 @@ func (r *Row) remark() string {
 		parts = append(parts, r.Note)
 	}
 	if m := r.Message; m.FirstFrame != 0 {
-		parts = append(parts, fmt.Sprintf("ends %d B from frame %d", m.Bytes, m.FirstFrame))
+		parts = append(parts, fmt.Sprintf("%d B since frame %d", m.Bytes, m.FirstFrame))
 	}
 	if r.Lane.Connection() == 0 && r.Envelope.Src.IsValid() {
 		parts = append(parts, fmt.Sprintf("%v to %v", r.Envelope.Src.Addr(), r.Envelope.Dst.Addr()))

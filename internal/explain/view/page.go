@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"html/template"
 	"io"
+	"net/netip"
+	"path/filepath"
 	"slices"
 	"time"
 
@@ -26,18 +28,19 @@ const (
 
 // A Story is a lesson's narration, shown beside its packets.
 type Story struct {
-	Intro   string   `json:"intro"`
-	Moments []Moment `json:"moments"`
+	Intro   string                `json:"intro"`
+	Hosts   map[netip.Addr]string `json:"hosts"`
+	Moments []Moment              `json:"moments"`
 	// Rates, if any, are plotted against time.
-	Rates []Rate `json:"rates"`
+	Rates []Rate `json:"rates,omitempty"`
 }
 
 // A Moment is one step of a story.
 type Moment struct {
-	Time  string `json:"time"`
-	Who   string `json:"who"`
-	Text  string `json:"text"`
-	Frame int    `json:"frame"` // of the packet that it is about, or 0
+	Time  time.Duration `json:"time_ns"`
+	Who   string        `json:"who"`
+	Text  string        `json:"text"`
+	Frame int           `json:"frame"` // of the packet that it is about, or 0
 	// State is a table of the queue pairs afterwards, its heading first.
 	State [][]string `json:"state"`
 }
@@ -125,13 +128,13 @@ func Page(w io.Writer, c *Capture, story *Story) error {
 
 func newPageData(c *Capture, story *Story) *pageData {
 	r := c.Report
-	d := &pageData{Name: c.Name, Overview: overview(r), Verdict: verdict(r), Clean: r.Clean(), Columns: trafficColumns, Story: story}
+	d := &pageData{Name: filepath.Base(c.Name), Overview: overview(r), Verdict: verdict(r), Clean: r.Clean(), Columns: trafficColumns, Story: story}
 	_, d.Unit = clock(r)
 	for i := range r.Findings {
 		d.Findings = append(d.Findings, pageFinding{r.Findings[i], where(&r.Findings[i], len(r.Connections))})
 	}
 	if len(c.Rows) < r.RoCEPackets {
-		d.Notice = fmt.Sprintf("The ladder has %d of %d packets, and the plot a sample; roce explain --frames FIRST-LAST --html gives any other stretch. ", len(c.Rows), r.RoCEPackets)
+		d.Notice = fmt.Sprintf("The ladder has %d of %d packets, and the plot a sample. roce explain --frames FIRST-LAST --html gives any other stretch. ", len(c.Rows), r.RoCEPackets)
 	}
 	if r.Omitted > 0 {
 		d.Notice += counts(r)
@@ -145,6 +148,9 @@ func newPageData(c *Capture, story *Story) *pageData {
 		} else if id > 0 {
 			conn := &r.Connections[id-1]
 			g = &pageGroup{Heading: heading(conn), Details: details(conn), Ends: [2]string{conn.A.String(), conn.B.String()}, Traffic: trafficRows(conn)}
+			if story != nil {
+				g.Ends = [2]string{story.Hosts[conn.A.Addr], story.Hosts[conn.B.Addr]}
+			}
 		}
 		for i, row := range groups[id] {
 			g.Rows = append(g.Rows, d.row(c, row, kinds))
@@ -159,7 +165,7 @@ func newPageData(c *Capture, story *Story) *pageData {
 func (d *pageData) row(c *Capture, row *Row, kinds map[pageKind]int) pageRow {
 	unit, _ := clock(c.Report)
 	out := pageRow{
-		Frame: row.Frame, Number: row.Number(), Label: row.Label(), Remark: row.remark(), ICRC: ICRCNote(&row.Packet),
+		Frame: row.Frame, Number: row.Number(), Label: row.Label(), Remark: row.remark(), ICRC: icrcNote(&row.Packet),
 		Time:  fmt.Sprintf("%.3f", float64(row.Time-c.Report.Start)/float64(unit)),
 		Class: [...]string{"plain", "copy", "resent", "notable", "wrong"}[row.Mark],
 	}

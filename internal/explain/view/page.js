@@ -73,10 +73,14 @@ function showFields(row) {
       e.style.setProperty("--tone", `var(--${toneOf(kind.header)})`);
       return e;
     };
-    fields.push(tag(element("tr", "", ...[kind.header === header ? "" : kind.header, kind.name, row.values[i]].map((c) => element("td", "", c)))));
+    if (kind.header !== header) {
+      fields.push(element("b", "", kind.header), element("div"));
+      fields.at(-2).style.color = `var(--${toneOf(kind.header)})`;
+    }
+    fields.at(-1).append(tag(element("span", "", element("span", "faint", kind.name), " ", element("code", "", row.values[i]))));
     header = kind.header;
     for (let at = offset; at < offset + shown; at++, digits += 2) {
-      if (at % 16 === 0 || newLine) {
+      if (at % 32 === 0 || newLine) {
         bytes.push(element("span", "faint", (at ? "\n" : "") + at.toString(16).padStart(4, "0") + " "));
         newLine = false;
       }
@@ -133,7 +137,7 @@ function showMoment(index) {
 function showStory() {
   $("story").hidden = false;
   moments.forEach((m, i) => {
-    const item = element("li", "", element("span", "faint", m.time), element("b", "", m.who), m.text);
+    const item = element("li", "", element("span", "faint", `${(m.time_ns / 1000).toFixed(1)} µs`), element("b", "", m.who), m.text);
     item.onclick = () => showMoment(i);
     $("moments").append(item);
   });

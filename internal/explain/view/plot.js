@@ -76,7 +76,7 @@ function plot(parent, { title, series, yLabel, yStep, fromZero, onPick }) {
       g.lineWidth = s.shape === "ring" ? 1.3 : 2;
       g.beginPath();
       s.points.forEach((p, i) => {
-        const px = x(p[0]), py = y(p[1]), arm = r + 1;
+        const px = x(p[0]), py = y(p[1]), arm = s.points.length > 100 ? 1.5 : 4;
         if (s.shape === "steps") {
           if (i) g.lineTo(px, y(s.points[i - 1][1]));
           g.lineTo(px, py);

@@ -1,0 +1,119 @@
+package main
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/goroce/goroce/bth"
+	"github.com/goroce/goroce/internal/explain/view"
+	"github.com/goroce/goroce/internal/lesson"
+)
+
+func init() { register(newLearn) }
+
+type learnFlags struct {
+	settings         lesson.Settings
+	loss, html, pcap string
+	mtu, size        int
+	step, json       bool
+}
+
+func newLearn() *cobra.Command {
+	var f learnFlags
+	cmd := &cobra.Command{
+		Use:     "learn [LESSON]",
+		GroupID: groupLearn,
+		Short:   "Run a lesson: the real stack on a simulated network, narrated",
+		Long: `Learn lists the lessons, or runs one. A lesson runs the real stack on a
+simulated network in virtual time and tells what it did. It needs no root and
+no network, and the same flags give the same run.`,
+		Example: `  roce learn
+  roce learn go-back-n --step
+  roce learn go-back-n --loss 10% --size 30000 --html lesson.html`,
+		Args: cobra.MaximumNArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if err := f.run(cmd, args); err != nil {
+				return unusable(err)
+			}
+			return nil
+		},
+	}
+	for _, l := range lesson.All() {
+		cmd.ValidArgs = append(cmd.ValidArgs, l.Name)
+	}
+	flags := cmd.Flags()
+	flags.BoolVar(&f.step, "step", false, "show the queue pairs' state after each step, and wait for Enter")
+	flags.StringVar(&f.loss, "loss", "", "lose packets at random with this `CHANCE`, as 5% or 0.05, in place of the lesson's own loss")
+	flags.IntSliceVar(&f.settings.Drop, "drop", nil, "lose these `FRAMES`, in place of the lesson's own loss")
+	flags.Lookup("drop").DefValue = ""
+	flags.IntVar(&f.mtu, "mtu", 0, "path MTU: 256, 512, 1024, 2048 or 4096")
+	flags.IntVar(&f.size, "size", 0, "message size in `BYTES`")
+	flags.Uint64Var(&f.settings.Seed, "seed", 1, "seed of the random losses and keys")
+	flags.StringVar(&f.html, "html", "", "also write a page to step through to `FILE`")
+	flags.StringVar(&f.pcap, "pcap", "", "also write the packets to `FILE`")
+	flags.BoolVar(&f.json, "json", false, "print JSON")
+	cmd.MarkFlagsMutuallyExclusive("step", "json")
+	return cmd
+}
+
+func (f *learnFlags) run(cmd *cobra.Command, args []string) error {
+	terminal := view.Terminal{Writer: cmd.OutOrStdout(), Color: showsColor(cmd.OutOrStdout())}
+	encoder := json.NewEncoder(terminal)
+	switch {
+	case len(args) > 0:
+	case f.json && cmd.Flags().NFlag() == 1:
+		return encoder.Encode(lesson.All())
+	case cmd.Flags().NFlag() > 0:
+		return errors.New("name a lesson; 'roce learn' lists them")
+	default:
+		lesson.List(terminal)
+		return nil
+	}
+	l, err := lesson.Find(args[0])
+	if err != nil {
+		return err
+	}
+	if cmd.Flags().Changed("loss") {
+		number, percent := strings.CutSuffix(f.loss, "%")
+		loss, err := strconv.ParseFloat(strings.TrimSpace(number), 64)
+		if err != nil || !percent && loss > 1 {
+			return fmt.Errorf("--loss %q: give a chance such as 5%% or 0.05", f.loss)
+		}
+		if f.settings.Loss = &loss; percent {
+			loss /= 100
+		}
+	}
+	if f.settings.MTU = bth.MTU(f.mtu); cmd.Flags().Changed("size") {
+		f.settings.Size = &f.size
+	}
+	result, err := l.Play(f.settings)
+	if err != nil {
+		return err
+	}
+	if f.pcap != "" {
+		if err := os.WriteFile(f.pcap, result.Pcap(), 0o666); err != nil {
+			return fmt.Errorf("cannot write the capture: %w", err)
+		}
+	}
+	if f.html != "" {
+		if err := result.WritePage(f.html); err != nil {
+			return err
+		}
+	}
+	if f.json {
+		return encoder.Encode(result.Story())
+	}
+	var keys io.Reader
+	if f.step {
+		keys = cmd.InOrStdin()
+	}
+	result.Print(cmd.Context(), terminal, keys)
+	return nil
+}
