@@ -20,17 +20,19 @@ import (
 // network: seen from before the losses or behind them, it breaks no rule, and
 // each byte counts once.
 func TestOwnStackOnABadNetwork(t *testing.T) {
-	for seed := range uint64(40) {
+	for seed := range uint64(400) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		var before, behind []capture.Frame
+		heard := map[netip.AddrPort]bool{} // without its first packet, a capture starts in mid-stream
 		net := sim.NewNetwork(transport.FabricConfig{
 			Seed: seed, Rate: 10e9, Delay: 5 * time.Microsecond,
 			Impairment: transport.Impairment{Loss: 0.04, Duplicate: 0.01 * float64(seed%2), Reorder: 0.01 * float64(seed%2)},
 			Hook: func(t *transport.Transit) {
 				frame := capture.Frame{Time: t.At, Data: append(t.AppendHeaders(nil, len(t.Data)), t.Data...)}
-				if before = append(before, frame); t.Fate == transport.Delivered {
+				if before = append(before, frame); t.Fate == transport.Delivered || !heard[t.Src] {
 					behind = append(behind, frame)
 				}
+				heard[t.Src] = true
 			},
 		})
 		var ends [2]*engine.QP

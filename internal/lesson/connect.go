@@ -136,15 +136,15 @@ func (m *manager) handle(event cm.Event) {
 	case *mad.REP:
 		ready(message.QPN, message.StartingPSN)
 		m.check(m.Confirm(event.Conn))
-	case *mad.RTU:
-		m.say("gets the RTU: the connection is established.")
 	case *mad.REJ:
 		m.say("is refused: %v.", message.Reason)
 	case *mad.DREQ:
 		m.Fail()
 		m.say("is told that the connection is over, and puts its QP in the %v state.", m.State())
 	default:
-		if event.Kind == cm.Ended {
+		if event.Kind == cm.Established {
+			m.say("gets the RTU: the connection is established.")
+		} else if event.Kind == cm.Ended {
 			m.say("gives up: the peer's CM does not answer.")
 		}
 	}

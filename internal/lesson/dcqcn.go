@@ -15,7 +15,7 @@ import (
 
 const (
 	incastRate   = 10e9
-	incastBuffer = 512 << 10
+	incastBuffer = 256 << 10
 	stagger      = 500 * time.Microsecond // between the senders' starts
 )
 
@@ -40,7 +40,7 @@ func allowedRate(q qp.Snapshot) float64 { return cmp.Or(q.Rate, incastRate) }
 func (s *stage) incast(control *qp.DCQCN) string {
 	s.quiet = true
 	s.network(transport.FabricConfig{
-		Rate: incastRate, Delay: 2 * time.Microsecond, Buffer: incastBuffer, MarkMin: 8 << 10, MarkMax: 64 << 10, MarkChance: 0.3,
+		Rate: incastRate, Delay: 2 * time.Microsecond, Buffer: incastBuffer, MarkMin: 16 << 10, MarkMax: 128 << 10, MarkChance: 0.2,
 	})
 	senders := []*host{s.addHost("alice"), s.addHost("carol"), s.addHost("dave")}
 	sink := s.addHost("bob")

@@ -46,7 +46,8 @@ func (s *stage) newEnd(h *host, config qp.Config) *end {
 	})
 	config.SendCQ, config.RecvCQ, config.SendDepth, config.RecvDepth = cq, cq, queueDepth, queueDepth
 	// The protocol as books have it, without our stack's early retransmission.
-	config.Textbook = true
+	// But its window would queue far more in a link than a NIC does, unpaced.
+	config.Textbook = !s.quiet
 	config.Trace = func(n qp.Note) {
 		if e.notes[n.What.String()]++; n.QPN != bth.ManagementQPN {
 			s.later(func() { e.tellNote(n) })
@@ -64,7 +65,7 @@ func (s *stage) attributes() qp.Attr {
 	// The shortest ACK timeout that what is in flight does not outlast, at 8 ns
 	// for a byte and with room to spare.
 	timeout := bth.Timeout(6)
-	for timeout.Duration() < 30*time.Nanosecond*time.Duration(min(s.size, windowKiB<<10)) {
+	for timeout.Duration() < 30*time.Nanosecond*time.Duration(min(s.size, usualMaxSize)) {
 		timeout++
 	}
 	return qp.Attr{MTU: s.mtu, Timeout: timeout, RetryCount: 7, RNRRetry: 6, MinRNRTimer: 8, InitiatorDepth: 4, ResponderResources: 4}

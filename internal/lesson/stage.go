@@ -21,7 +21,7 @@ import (
 const (
 	// maxFrames ends a run that heavy loss would draw out.
 	maxFrames = 20000
-	// windowKiB is the most that a queue pair has in flight.
+	// windowKiB is the most that a sender of the incast has in flight.
 	windowKiB = 128
 )
 
