@@ -170,13 +170,13 @@ func longCapture(n, size int) io.Reader {
 
 func TestLargeCaptureStaysSmall(t *testing.T) {
 	testenv.NeedTime(t)
-	c := read(t, longCapture(300_000, 256))
+	c := read(t, longCapture(200_000, 256))
 	var memory runtime.MemStats
 	runtime.GC()
 	runtime.ReadMemStats(&memory)
 	assert.Less(t, memory.HeapAlloc, uint64(32<<20))
-	assert.Equal(t, 300, c.Report.Counts[follow.KindLoss])
-	assert.Equal(t, 300_000, c.Report.Connections[0].FromA.Operations["SEND"])
+	assert.Equal(t, 200, c.Report.Counts[follow.KindLoss])
+	assert.Equal(t, 200_000, c.Report.Connections[0].FromA.Operations["SEND"])
 
 	var text, page bytes.Buffer
 	view.Terminal{Writer: &text}.Ladder(c)

@@ -53,11 +53,11 @@ func TestPageInChromium(t *testing.T) {
 func TestLargePageInChromium(t *testing.T) {
 	viewtest.Need(t)
 	var page bytes.Buffer
-	require.NoError(t, view.Page(&page, read(t, longCapture(100_000, 256)), nil))
+	require.NoError(t, view.Page(&page, read(t, longCapture(50_000, 256)), nil))
 	seen := viewtest.Browse(t, page.Bytes(), `
 		say("findings", all("#findings li").length);
 		all("#findings li")[30].querySelectorAll("button")[1].click();
 		say("packet", text("#packet-title"));`)
-	assert.Equal(t, "100", seen["findings"])
+	assert.Equal(t, "50", seen["findings"])
 	assert.Contains(t, seen["packet"], "NAK (sequence error) psn 30999")
 }

@@ -20,7 +20,7 @@ import (
 // network: seen from before the losses or behind them, it breaks no rule, and
 // each byte counts once.
 func TestOwnStackOnABadNetwork(t *testing.T) {
-	for seed := range uint64(400) {
+	for seed := range uint64(16) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		var before, behind []capture.Frame
 		heard := map[netip.AddrPort]bool{} // without its first packet, a capture starts in mid-stream

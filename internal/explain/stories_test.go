@@ -195,6 +195,14 @@ func TestBatches(t *testing.T) {
 	assert.Equal(t, follow.KindBatch, r.Findings[0].Kind)
 	assert.Equal(t, map[string]int{"SEND": 1, "WRITE": 5}, r.Connections[0].FromA.Operations)
 
+	var long script // a frame that outgrows the reader's buffer
+	for psn := range bth.PSN(63) {
+		long.send(bth.RCSendOnly, psn, 1020)
+	}
+	long.batch(63)
+	long.frames[0].Data = append(long.frames[0].Data, make([]byte, 1000)...)
+	assert.Equal(t, 63, analyze(t, capture.LinkRaw, long.frames).RoCEPackets)
+
 	for snap := 40; snap < 3200; snap += 13 {
 		cut := slices.Clone(s.frames)
 		for i := range cut {

@@ -45,6 +45,8 @@ type Frame struct {
 // maxRecord bounds a frame or block. It is four times tcpdump's snap length.
 const maxRecord = 1 << 20
 
+const bufferSize = 64 << 10
+
 // A DamageError says that a file stops making sense part of the way through.
 // The frames before that point are sound.
 type DamageError struct {
@@ -85,14 +87,14 @@ var foreign = []struct{ magic, advice string }{
 
 // NewReader recognises the format of r by its content.
 func NewReader(r io.Reader) (*Reader, error) {
-	in := bufio.NewReaderSize(r, maxRecord+64)
+	in := bufio.NewReaderSize(r, bufferSize)
 	suffix := ""
 	if magic, _ := in.Peek(2); string(magic) == "\x1f\x8b" {
 		unzipped, err := gzip.NewReader(in)
 		if err != nil {
 			return nil, fmt.Errorf("the gzip header is damaged: %w", err)
 		}
-		in, suffix = bufio.NewReaderSize(unzipped, maxRecord+64), ", gzip"
+		in, suffix = bufio.NewReaderSize(unzipped, bufferSize), ", gzip"
 	}
 	magic, err := in.Peek(6)
 	if len(magic) == 0 && errors.Is(err, io.EOF) {
@@ -147,8 +149,14 @@ func peek(in *bufio.Reader, n int) ([]byte, error) {
 	return b, err
 }
 
-// take is peek, and moves past the bytes.
+// take is peek, and moves past the bytes. It copies only what the buffer
+// cannot hold.
 func take(in *bufio.Reader, n int) ([]byte, error) {
+	if n > in.Size() {
+		b := make([]byte, n)
+		_, err := io.ReadFull(in, b)
+		return b, err
+	}
 	b, err := peek(in, n)
 	if err == nil {
 		_, err = in.Discard(n)

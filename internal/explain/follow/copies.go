@@ -39,16 +39,13 @@ type sighting struct {
 
 // copies remembers recent packets, to recognise them when they come again.
 type copies struct {
-	table          []sighting
+	table          [256]*[64]sighting // in pages, made as needed
 	unique, copied int
 	scratch        []byte
 }
 
 // seen reports whether p is another sighting of a recent packet.
 func (c *copies) seen(p *dissect.Packet, idsVary bool) bool {
-	if c.table == nil {
-		c.table = make([]sighting, 1<<14)
-	}
 	now := sighting{frame: p.Frame, time: p.Time, vantages: [4]uint64{p.Vantage}, places: 1}
 	now.identity = identity{src: p.Envelope.Src.Addr().As16(), dst: p.Envelope.Dst.Addr().As16(), length: int32(p.Length), id: p.Envelope.ID}
 	copy(now.header[:], p.Data)
@@ -62,7 +59,11 @@ func (c *copies) seen(p *dissect.Packet, idsVary bool) bool {
 	if p.Opcode.IsResponse() {
 		slot++
 	}
-	before := &c.table[slot%uint32(len(c.table))]
+	page := &c.table[slot/64%uint32(len(c.table))]
+	if *page == nil {
+		*page = new([64]sighting)
+	}
+	before := &(*page)[slot%64]
 	if c.isCopy(before, &now, idsVary) {
 		if before.places < len(before.vantages) {
 			before.vantages[before.places] = p.Vantage
