@@ -49,7 +49,7 @@ func (r *runner) openControl(ctx context.Context, server netip.Addr) (*control, 
 			server = server.WithZone(r.device.Addr.Zone())
 		}
 		conn, err := r.device.Dial(ctx, netip.AddrPortFrom(server, r.Port).String(), config)
-		if noListener(err) {
+		if noListener(err) || errors.Is(err, roce.ErrNoAnswer) {
 			err = fmt.Errorf("%w. Start the server first, with -R or -z and the same -p", err)
 		}
 		if err != nil {
