@@ -264,6 +264,31 @@ func TestUnreachableSourceStallsNobody(t *testing.T) {
 	assert.Equal(t, m.nearAddr, server.RemoteAddr().Addr())
 }
 
+// slowLink takes three seconds to find that there is no next hop.
+type slowLink struct{ transport.Link }
+
+func (slowLink) Route(transport.Path) (transport.Route, error) {
+	time.Sleep(3 * time.Second)
+	return nil, syscall.EHOSTUNREACH
+}
+
+func TestRequestsFromAnUnreachableSourceAreAllForgotten(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		m := newMeeting(t, roce.ConnConfig{})
+		m.farAddr = m.farAddr.Next()
+		m.far = checked(roce.Open(roce.Config{Link: slowLink{checked(m.Attach(m.farAddr))(t)}}))(t)
+		defer m.far.Close()
+		checked(m.far.Listen(t.Context(), ":7471", roce.ConnConfig{}))(t)
+		for range 3 {
+			later(func() (*roce.Conn, error) { return m.near.Dial(t.Context(), m.at(7471), roce.ConnConfig{}) })
+		}
+		time.Sleep(time.Second)
+		require.EqualValues(t, 3, m.far.Counters()["cm_connections"])
+		time.Sleep(time.Minute)
+		assert.Zero(t, m.far.Counters()["cm_connections"])
+	})
+}
+
 func TestManySourcesAreNotAllRemembered(t *testing.T) {
 	m := newMeeting(t, roce.ConnConfig{})
 	client, server := m.connect(roce.ConnConfig{})

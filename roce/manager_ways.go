@@ -46,8 +46,8 @@ func (m *manager) wayTo(flow cm.Flow) *way {
 			}
 			delete(m.ways, flow)
 			m.unsent += uint64(len(w.packets))
-			for _, r := range w.requests {
-				r.end(now, err)
+			for len(w.requests) > 0 {
+				w.requests[0].end(now, err) // which takes it off the list
 			}
 		})
 	}()
