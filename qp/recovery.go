@@ -64,7 +64,10 @@ func (q *QP) InFlight() int {
 	if !q.recovery.early || q.recovery.probing {
 		return 0
 	}
-	return int(q.req.next-q.req.unacked) * q.weight()
+	// A paced sender pauses without asking for an ACK, and no timer runs for
+	// those packets.
+	r := &q.req
+	return int(max(min(r.next, r.asked)-r.unacked, 0)) * q.weight()
 }
 
 func (q *QP) startRecovery() {
