@@ -47,12 +47,10 @@ type QP struct {
 
 	// Guarded by the shard's lock.
 	drained bool
+	session *session // of the Conn that it serves, if any
 	more    []qp.SGE // scratch for posting
 
 	changes waitList
-	// onFailure, if set before the queue pair is connected, is called with the
-	// device stopped when the protocol fails it.
-	onFailure func()
 }
 
 // CreateQP returns a new queue pair.
@@ -127,9 +125,7 @@ func (q *QP) onEvent(event qp.Event) {
 	case qp.SendQueueDrained:
 		q.drained = true
 	case qp.QPFatal, qp.QPRequestError, qp.QPAccessError:
-		if q.onFailure != nil {
-			q.onFailure()
-		}
+		q.endSession()
 	}
 	q.changes.wake()
 	q.pd.device.events.add(Event{Kind: event, QP: q})
@@ -222,9 +218,11 @@ func (q *QP) Fail() error {
 }
 
 // Reset returns the queue pair to the state in which it was created. Posted
-// work is forgotten without completions.
+// work is forgotten without completions, and a [Conn] on it ends.
 func (q *QP) Reset() error {
 	return q.change(func() error {
+		q.endSession()
+		q.session = nil
 		q.qp.Reset()
 		return q.startDatagrams()
 	})
@@ -244,7 +242,8 @@ func (q *QP) Snapshot() qp.Snapshot {
 	return q.qp.Snapshot()
 }
 
-// Close completes all posted work as Flushed and frees the queue pair.
+// Close completes all posted work as Flushed and frees the queue pair. A [Conn]
+// on it ends, and its unread events are dropped.
 func (q *QP) Close() error {
 	q.pd.device.release(q.destroy)
 	return nil
@@ -254,6 +253,7 @@ func (q *QP) destroy() {
 	if q.qp.Destroyed() {
 		return
 	}
+	q.endSession()
 	q.qp.Destroy(q.pd.device.link.Now())
 	q.countOn(q.qp.Shard(), -1)
 	for _, cq := range q.cqs {

@@ -120,10 +120,49 @@ func (s *session) attach(q *QP) error {
 		if err := checkUnconnected(q.qp.State()); err != nil {
 			return err
 		}
-		// The hook runs with the device stopped, too late to take our lock.
-		s.qp, q.onFailure = q, func() { go s.close(ErrClosed) }
+		if q.session != nil {
+			return fmt.Errorf("%w: the queue pair is being connected already", ErrState)
+		}
+		s.qp, q.session = q, s
 		return nil
 	})
+}
+
+// endSession ends the connection that the queue pair serves, if any. It runs
+// under the shard's lock, too late to take the manager's.
+func (q *QP) endSession() {
+	if s := q.session; s != nil {
+		cause := q.qp.Err()
+		if !isFailure(cause) {
+			cause = ErrClosed
+		}
+		go s.close(cause)
+	}
+}
+
+// isFailure tells a queue pair's own failure from its being stopped.
+func isFailure(err error) bool { return err != nil && !errors.Is(err, Flushed) }
+
+// detach stops the queue pair and returns its error before that. One that has
+// been reset may serve another connection by now, and is left alone.
+func (s *session) detach() error {
+	q := s.qp
+	if q == nil {
+		return nil
+	}
+	err := q.Err()
+	// This sends any ACK or NAK that is owed ahead of the DREQ. It fails only
+	// if the queue pair is closed, which is as good.
+	_ = q.change(func() error {
+		if q.session == s {
+			q.session = nil
+			q.qp.Fail()
+		} else {
+			err = nil
+		}
+		return nil
+	})
+	return err
 }
 
 func checkUnconnected(state State) error {
@@ -139,17 +178,8 @@ func (s *session) end(now time.Duration, cause error) {
 		return
 	}
 	s.err = cause
-	if q := s.qp; q != nil {
-		if err := q.Err(); err != nil && !errors.Is(err, Flushed) {
-			s.err = err
-		}
-		// This sends any ACK or NAK that is owed ahead of the DREQ. It fails
-		// only if the queue pair is closed, which is as good.
-		_ = q.change(func() error {
-			q.onFailure = nil
-			q.qp.Fail()
-			return nil
-		})
+	if err := s.detach(); isFailure(err) {
+		s.err = err
 	}
 	if r := s.request; r != nil {
 		isThis := func(other *Request) bool { return other == r }
