@@ -44,3 +44,10 @@ func TestOldConnectionLeavesAReusedQueuePairAlone(t *testing.T) {
 		assert.Equal(t, roce.StateRTS, q.State())
 	})
 }
+
+// Any stranger can fall silent, so that must not stop the device to total the
+// counters of every queue pair. Building the totals would allocate.
+func TestSilentPeerCostsNoCensus(t *testing.T) {
+	m := newMeeting(t, roce.ConnConfig{})
+	assert.Zero(t, testing.AllocsPerRun(100, func() { _ = m.far.Diagnose(roce.ErrNoAnswer) }))
+}

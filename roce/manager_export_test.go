@@ -8,3 +8,6 @@ func (d *Device) Ways() int {
 	defer d.manager.mu.Unlock()
 	return len(d.manager.ways)
 }
+
+// Diagnose is what the connection manager does for each peer that falls silent.
+func (d *Device) Diagnose(silence error) error { return d.manager.diagnose(silence) }

@@ -10,6 +10,7 @@ import (
 	"github.com/goroce/goroce/bth"
 	"github.com/goroce/goroce/bth/mad"
 	"github.com/goroce/goroce/internal/cm"
+	"github.com/goroce/goroce/internal/engine"
 )
 
 // How connections fail or end, for use with errors.Is.
@@ -105,7 +106,7 @@ func (m *manager) diagnose(silence error) error {
 	if at, err := m.qp1.qp.Shard().SendError(); err != nil && d.link.Now()-at < time.Minute {
 		return fmt.Errorf("%w (the link has lately failed to send: %w)", silence, err)
 	}
-	if n := d.engine.Counters()["drop_bad_icrc"]; n > 0 {
+	if n := d.engine.Drops(engine.DropBadICRC); n > 0 {
 		return fmt.Errorf("%w (%d packets have arrived with a wrong ICRC, as happens through NAT)", silence, n)
 	}
 	return silence

@@ -138,6 +138,15 @@ func (e *Engine) Counters() map[string]uint64 {
 	return totals
 }
 
+// Drops returns one of those totals, without visiting every queue pair. It
+// needs the engine's lock.
+func (e *Engine) Drops(reason Drop) (n uint64) {
+	for _, s := range e.shards {
+		n += s.drops[reason]
+	}
+	return n
+}
+
 // CreateQP adds a queue pair. A zero QPN is replaced by an unpredictable one;
 // Keys and MaxWindow are filled in. It needs the engine's lock.
 func (e *Engine) CreateQP(config qp.Config) (*QP, error) {
