@@ -70,3 +70,21 @@ func TestPacedQueuePairsDoNotStallTheShard(t *testing.T) {
 	}
 	require.Equal(t, flows, a.succeeded)
 }
+
+// Going round the line for each of these would take many minutes.
+func TestAFullLineIsLeftInAnyOrder(t *testing.T) {
+	var l line
+	qps := make([]QP, MaxQPs)
+	for i := range qps {
+		l.join(&qps[i])
+	}
+	for _, i := range rand.New(rand.NewPCG(1, 1)).Perm(len(qps)) {
+		if i%1000 != 1 {
+			l.leave(&qps[i])
+		}
+	}
+	for i := 1; i < len(qps); i += 1000 {
+		require.Same(t, &qps[i], l.pop())
+	}
+	require.Equal(t, line{}, l)
+}

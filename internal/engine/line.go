@@ -8,8 +8,8 @@ type line struct {
 }
 
 type place struct {
-	next    *QP
-	waiting bool
+	before, next *QP
+	waiting      bool
 }
 
 // join does nothing if q is waiting already.
@@ -17,7 +17,7 @@ func (l *line) join(q *QP) {
 	if q.lines[l.which].waiting {
 		return
 	}
-	q.lines[l.which].waiting = true
+	q.lines[l.which] = place{before: l.tail, waiting: true}
 	if l.head == nil {
 		l.head = q
 	} else {
@@ -28,22 +28,25 @@ func (l *line) join(q *QP) {
 
 func (l *line) pop() *QP {
 	q := l.head
-	if l.head = q.lines[l.which].next; l.head == nil {
-		l.tail = nil
-	}
-	q.lines[l.which] = place{}
+	l.leave(q)
 	return q
 }
 
-// leave goes once round the line, which keeps the others in order.
+// leave does nothing if q is not waiting.
 func (l *line) leave(q *QP) {
-	if !q.lines[l.which].waiting {
+	p := &q.lines[l.which]
+	if !p.waiting {
 		return
 	}
-	for last, done := l.tail, false; !done; {
-		other := l.pop()
-		if done = other == last; other != q {
-			l.join(other)
-		}
+	if p.before == nil {
+		l.head = p.next
+	} else {
+		p.before.lines[l.which].next = p.next
 	}
+	if p.next == nil {
+		l.tail = p.before
+	} else {
+		p.next.lines[l.which].before = p.before
+	}
+	*p = place{}
 }
