@@ -14,7 +14,7 @@ import (
 type PD uint64
 
 // Access is a set of rights to memory. Reading it locally needs none.
-type Access uint8
+type Access uint32
 
 // The rights.
 const (
@@ -24,7 +24,17 @@ const (
 	RemoteAtomic
 	RemoteFlush
 	WindowBind
+
+	endOfAccess
 )
+
+// validate refuses bits that a later version may give a meaning.
+func (a Access) validate() error {
+	if a >= endOfAccess {
+		return invalid("unknown access rights in %#x", uint32(a))
+	}
+	return nil
+}
 
 // A Region is memory with a key: a registration, or a window's binding to a
 // part of one.
@@ -102,6 +112,9 @@ type RegionConfig struct {
 
 // Register gives data a key.
 func (k *Keys) Register(data []byte, config RegionConfig) (*Region, error) {
+	if err := config.Access.validate(); err != nil {
+		return nil, err
+	}
 	r := &Region{data: data, access: config.Access, pd: config.PD, persist: config.Persist}
 	if r.access&(RemoteWrite|RemoteAtomic) != 0 {
 		r.access |= LocalWrite

@@ -63,6 +63,8 @@ func (q *QP) PostSend(wr *SendWR) error {
 		return fmt.Errorf("%w: cannot send in state %v; connect the queue pair first", ErrState, q.state)
 	case !wr.Op.allowedOn(q.config.Transport):
 		return invalid("%v cannot be posted to the send queue of a %v queue pair", wr.Op, q.config.Transport)
+	case wr.Flags >= endOfFlags:
+		return invalid("unknown send flags in %#x", uint32(wr.Flags))
 	case int(s.tail-s.head) == q.config.SendDepth:
 		return ErrQueueFull
 	case q.state == Error:

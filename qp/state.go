@@ -92,7 +92,7 @@ func (a *Attr) validate(t bth.Transport) error {
 	case a.InitiatorDepth > MaxReadDepth || a.ResponderResources > MaxReadDepth:
 		return invalid("initiator depth and responder resources range from 0 to %d", MaxReadDepth)
 	}
-	return nil
+	return a.Deny.validate()
 }
 
 // State returns the state.

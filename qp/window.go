@@ -48,6 +48,9 @@ func (k *Keys) FreeWindow(w *Window) {
 // Binding describes the window pointed at data, a part of parent, under a new
 // key. It takes effect when an OpBind request that carries it is executed.
 func (w *Window) Binding(parent *Region, data []byte, access Access) (*Region, error) {
+	if err := access.validate(); err != nil {
+		return nil, err
+	}
 	offset, inside := parent.offsetOf(data)
 	switch {
 	case parent.revoked || w.slot.freed:

@@ -61,7 +61,7 @@ func (o Op) allowedOn(t bth.Transport) bool {
 }
 
 // SendFlags change how a work request is carried out.
-type SendFlags uint8
+type SendFlags uint32
 
 // The flags.
 const (
@@ -69,6 +69,8 @@ const (
 	Fence                             // start only when earlier READs and atomics are done
 	Solicited                         // wake a receiver that waits for solicited completions
 	Inline                            // copy the data now, so that the buffers are free at once
+
+	endOfFlags
 )
 
 // An Address is where a datagram goes. To a queue pair it is opaque but for

@@ -113,6 +113,7 @@ func TestBadCallsAreRefused(t *testing.T) {
 	readOnly := checked(a.pd.Register(memory[:8], 0))(t)
 	for name, wr := range map[string]roce.SendWR{
 		"unknown operation":  {Op: 200},
+		"unknown flag":       {Flags: roce.Inline << 1},
 		"a receive":          {Op: roce.OpRecv},
 		"bind without a key": {Op: roce.OpBind},
 		"outside its region": {Local: roce.SGE{Data: memory[4:12], MR: readOnly}},
@@ -127,6 +128,8 @@ func TestBadCallsAreRefused(t *testing.T) {
 		assert.ErrorIs(t, err, roce.ErrInvalid, name)
 		assert.Zero(t, n, name)
 	}
+	_, err := a.pd.Register(memory, roce.WindowBind<<1)
+	assert.ErrorIs(t, err, roce.ErrInvalid)
 	n, err := a.qp.PostSend(roce.SendWR{}, roce.SendWR{})
 	assert.ErrorIs(t, err, roce.ErrQueueFull)
 	assert.Equal(t, 1, n)
