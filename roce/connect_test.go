@@ -136,6 +136,14 @@ func TestUnusableConnectionArguments(t *testing.T) {
 	assert.ErrorContains(t, err, "not an address of this device")
 }
 
+func TestListenerKeepsItsOwnConfig(t *testing.T) {
+	private := []byte("first")
+	m := newMeeting(t, roce.ConnConfig{PrivateData: private})
+	copy(private, "later")
+	client, _ := m.connect(roce.ConnConfig{})
+	assert.Equal(t, "first", trimmed(client.PrivateData()))
+}
+
 func TestSilenceAndSlowness(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		m := newMeeting(t, roce.ConnConfig{})

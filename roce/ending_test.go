@@ -51,3 +51,10 @@ func TestSilentPeerCostsNoCensus(t *testing.T) {
 	m := newMeeting(t, roce.ConnConfig{})
 	assert.Zero(t, testing.AllocsPerRun(100, func() { _ = m.far.Diagnose(roce.ErrNoAnswer) }))
 }
+
+func TestClosedSharedQueueRefusesALimit(t *testing.T) {
+	a, _ := twoHosts(t, setup{})
+	srq := checked(a.pd.CreateSRQ(0))(t)
+	require.NoError(t, srq.Close())
+	assert.ErrorIs(t, srq.SetLimit(1), roce.ErrClosed)
+}

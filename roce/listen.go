@@ -43,6 +43,7 @@ func (d *Device) Listen(ctx context.Context, address string, config ConnConfig) 
 	if err != nil {
 		return nil, fmt.Errorf("listen on %s: %w", address, err)
 	}
+	config.PrivateData, config.Reliability = slices.Clone(config.PrivateData), new(config.reliability())
 	return d.listen(ctx, address, &Listener{config: config})
 }
 

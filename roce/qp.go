@@ -199,13 +199,14 @@ func (q *QP) Drain(ctx context.Context) error {
 		return err
 	}
 	d := q.pd.device
-	return cmp.Or(d.await(ctx, &q.changes, d.drivers, func() bool {
+	waitErr := d.await(ctx, &q.changes, d.drivers, func() bool {
 		defer q.qp.Lock().Unlock()
 		if state := q.qp.State(); !q.drained && state != StateSQD {
 			err = cmp.Or(q.qp.Err(), fmt.Errorf("%w: the queue pair went to %v before it had drained", ErrState, state))
 		}
 		return q.drained || err != nil
-	}), err)
+	})
+	return cmp.Or(waitErr, err)
 }
 
 // Fail moves to StateError: all posted work completes as Flushed, and so does

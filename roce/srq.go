@@ -35,10 +35,9 @@ func (pd *PD) CreateSRQ(depth int) (*SRQ, error) {
 
 // PostRecv queues receives in order, and returns how many it queued.
 func (s *SRQ) PostRecv(wrs ...RecvWR) (int, error) {
-	d := s.pd.device
-	d.memory.RLock()
-	defer d.memory.RUnlock()
-	if s.users == nil || d.isClosed() {
+	s.pd.device.memory.RLock()
+	defer s.pd.device.memory.RUnlock()
+	if s.isClosed() {
 		return 0, ErrClosed
 	}
 	s.mu.Lock()
@@ -46,9 +45,17 @@ func (s *SRQ) PostRecv(wrs ...RecvWR) (int, error) {
 	return postRecvs(s.pd, wrs, &s.more, func(w qp.RecvWR) error { return s.queue.Post(&w) })
 }
 
+// isClosed needs the device's memory lock.
+func (s *SRQ) isClosed() bool { return s.users == nil || s.pd.device.isClosed() }
+
 // SetLimit asks for one EventSRQLimitReached, when a message leaves fewer than
 // limit receives in the queue. Zero withdraws the request.
 func (s *SRQ) SetLimit(limit int) error {
+	s.pd.device.memory.RLock()
+	defer s.pd.device.memory.RUnlock()
+	if s.isClosed() {
+		return ErrClosed
+	}
 	return s.queue.SetLimit(limit, func() {
 		s.pd.device.events.add(Event{Kind: EventSRQLimitReached, SRQ: s})
 	})
