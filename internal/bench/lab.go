@@ -45,7 +45,7 @@ func inLab(link, tool string) trial {
 		args := slices.Concat(args, []string{"-d", "rxe0", "-x", "1", "-F", "-p", strconv.Itoa(meetingPort)})
 		isLatency := strings.HasSuffix(tool, "_lat")
 		if isLatency {
-			args = append(args, "-s", "64", "-n", "1000")
+			args = append(args, "-s", "64", "-n", "300")
 		} else {
 			args = append(args, "-D", strconv.Itoa(labSeconds(s.Duration)), "-f", "1")
 		}

@@ -19,6 +19,8 @@ const (
 	stride = 128
 	// fuseFrom is the payload size from which copying and summing in one pass pays.
 	fuseFrom = 2 * stride
+	// maxHead is the most that may precede the main loop's part.
+	maxHead = stride + 64
 )
 
 var (
@@ -40,9 +42,9 @@ func xTo(n int) uint64 {
 
 // foldConstants are read by the assembly.
 type foldConstants struct {
-	over    [8][2]uint64 // over[i] folds over 16(i+1) bytes
-	last    [2]uint64    // from 96 bits to 64
-	barrett [2]uint64    // the polynomial, and x^64 divided by it
+	over    [maxHead / 16][2]uint64 // over[i] folds over 16(i+1) bytes
+	last    [2]uint64               // from 96 bits to 64
+	barrett [2]uint64               // the polynomial, and x^64 divided by it
 	variant [16]byte
 	shuffle [48]byte // 16 bytes from any offset shift a block
 }
@@ -71,7 +73,7 @@ var constants = func() (c foldConstants) {
 }()
 
 // fold runs the register over the head bytes at p, of which 16 must be readable
-// and more than variantByte count, and then over bulk more, a multiple of
+// and 12 to maxHead count, and then over bulk more, a multiple of
 // stride. If from is not nil, it copies the bulk from there as it goes.
 //
 //go:noescape
@@ -88,7 +90,7 @@ func update(reg uint32, p []byte) uint32 {
 
 func build(reg uint32, dst, header, payload []byte) uint32 {
 	n := len(dst) - bth.ICRCLen
-	if !hasFold || len(payload) < fuseFrom || len(header) < bth.BTHLen || len(header)+len(payload) != n {
+	if !hasFold || len(payload) < fuseFrom || len(header) < bth.BTHLen || len(header) > maxHead-stride || len(header)+len(payload) != n {
 		gather(dst, header, payload)
 		return update(reg, dst)
 	}

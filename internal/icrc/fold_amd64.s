@@ -55,15 +55,27 @@ TEXT ·fold(SB), NOSPLIT, $0-52
 	SUBQ   AX, CX
 	JZ     bulk
 
-headBlock:
+	// Each block of the head folds straight onto its last, so that no
+	// multiplication waits for another. CX is the distance.
+	MOVOU (foldConstants_over-16)(R8)(CX*1), X9
+	FOLD(X9, X0)
 	MOVOU (DI), X2
 	PXOR  X1, X2
-	PXOR  X1, X1
-	FOLD(X8, X0)
+	ADDQ  $16, DI
+	SUBQ  $16, CX
+	JZ    headEnd
+
+headBlock:
+	MOVOU (foldConstants_over-16)(R8)(CX*1), X9
+	FOLD(X9, X2)
 	PXOR  X2, X0
+	MOVOU (DI), X2
 	ADDQ  $16, DI
 	SUBQ  $16, CX
 	JNZ   headBlock
+
+headEnd:
+	PXOR X2, X0
 
 bulk:
 	MOVQ    bulk+32(FP), CX

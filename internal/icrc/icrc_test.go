@@ -40,7 +40,7 @@ func agreesWithDefinition(t *testing.T) {
 	var checker Checker
 	for n := range maxSolved - 64 {
 		e := randomEnvelope(rng, 4+12*rng.IntN(2))
-		header := noise[rng.IntN(64):][:[]int{0, 3, 5, 12, 12, 16, 28, 40, rng.IntN(48)}[rng.IntN(9)]]
+		header := noise[rng.IntN(64):][:[]int{0, 3, 5, 12, 12, 16, 28, 40, rng.IntN(100)}[rng.IntN(9)]]
 		payload := noise[rng.IntN(maxSolved):][:n]
 		want := seal(&e, slices.Concat(header, payload, make([]byte, rng.IntN(2)*rng.IntN(4))))
 
