@@ -166,10 +166,10 @@ func (q *udpQueue) describe(m *mmsghdr, r *run, packets int) {
 }
 
 // sendRuns sends as many runs as the kernel takes. An error is the first's.
-func (q *udpQueue) sendRuns() unix.Errno {
+func (q *udpQueue) sendRuns() (errno unix.Errno) {
 	q.sendCalls.Add(1)
 	msgs := q.msgs[q.next:len(q.runs)]
-	n, errno := 1, unix.Errno(0)
+	n := 1
 	if m := &msgs[0]; len(msgs) == 1 && m.Controllen == 0 {
 		// A lone packet is a matter of latency, and sendto has less to read.
 		_, _, errno = unix.RawSyscall6(unix.SYS_SENDTO, uintptr(q.fd), uintptr(unsafe.Pointer(m.Iov.Base)), uintptr(m.Iov.Len),

@@ -126,7 +126,7 @@ func (l *link) bind(cfg *Config, sockets *ebpf.Map) error {
 		}
 		choices = slices.DeleteFunc(choices, func(flags uint16) bool { return flags != s.flags })
 		q := &queue{link: l, socket: s, joined: make([]byte, 0, 4*maxJoined), batch: make([]transport.Datagram, 0, 4*rxBatch)}
-		q.sender.init(s.slots())
+		q.init(s.slots())
 		l.sockets, l.queues = append(l.sockets, q), append(l.queues, q)
 		if q.poller, err = poller.New(s.fd); err != nil {
 			return err

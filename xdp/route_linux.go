@@ -21,7 +21,7 @@ import (
 )
 
 // resolveTime is how long the kernel tries for a neighbour, and a little more.
-const resolveTime = 3500 * time.Millisecond
+var resolveTime = 3500 * time.Millisecond
 
 type route struct {
 	*hostnet.Route

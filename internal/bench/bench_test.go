@@ -146,6 +146,6 @@ func TestEveryCaseYieldsFigures(t *testing.T) {
 	if runtime.NumCPU() < 2 {
 		testenv.Skip(t, "the benchmark needs two cores", "use a larger machine")
 	}
-	yieldsFigures(t, Options{Links: []string{"udp"}, Duration: 300 * time.Millisecond})
-	yieldsFigures(t, Options{Links: []string{"raw", "xdp"}, Cases: []string{"rate"}, Duration: 300 * time.Millisecond})
+	yieldsFigures(t, Options{Links: []string{"udp"}, Duration: 200 * time.Millisecond})
+	yieldsFigures(t, Options{Links: []string{"raw", "xdp"}, Cases: []string{"rate"}, Duration: 200 * time.Millisecond})
 }

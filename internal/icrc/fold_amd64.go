@@ -49,6 +49,7 @@ type foldConstants struct {
 	shuffle [48]byte // 16 bytes from any offset shift a block
 }
 
+//nolint:unused // the assembly reads it
 var constants = func() (c foldConstants) {
 	for i := range c.over {
 		c.over[i] = [2]uint64{xTo(128*(i+1) + 32), xTo(128*(i+1) - 32)}
