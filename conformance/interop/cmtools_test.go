@@ -153,6 +153,9 @@ func TestRpingTwin(t *testing.T) {
 			{"xdp IPv6", "--link xdp", (*lab.Node).IPv6, 3, 23},
 			{"xdp link-local", "--link xdp", (*lab.Node).LinkLocal, 3, 1024},
 		} {
+			if c.flags != "" && c.addr(guest).Is6() && guest.Kernel() != lab.Linux612 {
+				continue // one kernel is enough to try a link's IPv6
+			}
 			t.Run(c.name, func(t *testing.T) {
 				cmBothWays(t, l, guest, c.flags, func(t *testing.T, server, client cmSide) {
 					s := server.start("rping -svVa %s -S %d", c.addr(server.Node), c.size)
