@@ -212,6 +212,18 @@ func TestStrayDuplicateOfAFinishedReadIsHarmless(t *testing.T) {
 	require.Equal(t, []State{RTS, RTS}, []State{a.State(), b.State()})
 }
 
+func TestOneReadTooManyIsRefused(t *testing.T) {
+	b := newEnd(t, Config{})
+	for i := range 5 {
+		require.Equal(t, RTS, b.State())
+		b.receive(bth.Packet{BTH: bth.BTH{Opcode: bth.RCReadRequest, PSN: startPSN.Add(i)}})
+	}
+	answers := b.sent()
+	require.Len(t, answers, 5, "those that were accepted are answered first")
+	require.Equal(t, bth.NAKInvalidRequest, answers[4].AETH.Syndrome)
+	require.ErrorIs(t, b.Err(), RemoteInvalidRequest)
+}
+
 func TestQueuePairIsSmall(t *testing.T) {
 	require.Less(t, unsafe.Sizeof(QP{}), uintptr(2048))
 }

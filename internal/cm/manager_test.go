@@ -295,6 +295,39 @@ func TestLookup(t *testing.T) {
 	requireEmpty(t, p.b)
 }
 
+func TestOnlySoManyDisconnectsAreResent(t *testing.T) {
+	p := listening(t)
+	for i := range maxClosing + 1 {
+		p.a.Connect(0, fromA, request(fromA, bth.QPN(i+2)))
+		pass[*mad.REQ](t, p.a, p.b)
+		server := event(t, p.b, Requested, 0).Conn
+		require.NoError(t, p.b.Accept(0, server, mad.REP{QPN: 20}))
+		sent[*mad.REP](t, p.b)
+		p.b.Close(0, server)
+		sent[*mad.DREQ](t, p.b)
+	}
+	assert.Equal(t, maxClosing, p.b.Conns())
+}
+
+func TestDiallerHoldsAHalfOpenPlaceOnlySoLong(t *testing.T) {
+	p := listening(t)
+	p.a.Connect(0, fromA, request(fromA, 10))
+	req, _ := sent[*mad.REQ](t, p.a)
+	req.LocalTimeout, req.MaxCMRetries = 31, 15
+	p.b.Receive(0, fromB, mad.Append(nil, 1, req))
+	server := event(t, p.b, Requested, 0).Conn
+	require.NoError(t, p.b.Accept(0, server, mad.REP{QPN: 20}))
+	mra := mad.Append(nil, 1, &mad.MRA{IDs: mirror(server.ids), Subject: mad.SubjectREP, ServiceTimeout: 31})
+	var now time.Duration
+	for p.b.Conns() > 0 {
+		p.b.Receive(now, fromB, mra)
+		now = p.b.Deadline()
+		p.b.Advance(now)
+	}
+	assert.InDelta(t, 137, now.Seconds(), 1)
+	assert.Equal(t, 16+1, p.b.packets.len(), "the REPs and a REJ")
+}
+
 func TestFloodIsRefusedAndBounded(t *testing.T) {
 	p := listening(t)
 	flood := func(source netip.Addr, n int) {

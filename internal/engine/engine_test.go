@@ -88,3 +88,15 @@ func TestAFullLineIsLeftInAnyOrder(t *testing.T) {
 	}
 	require.Equal(t, line{}, l)
 }
+
+func TestQueuePairsRunOut(t *testing.T) {
+	h := newHost(t, transport.NewFabric(transport.FabricConfig{}), 1, 0)
+	q := h.create(nil)
+	for n := bth.QPN(1); len(h.qps) < MaxQPs; n++ {
+		h.qps[n] = q // real ones would take a gigabyte
+	}
+	_, err := h.CreateQP(qp.Config{SendCQ: h, RecvCQ: h})
+	require.ErrorIs(t, err, ErrLimit)
+	q.Destroy(0)
+	h.create(nil)
+}

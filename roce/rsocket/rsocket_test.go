@@ -70,6 +70,32 @@ func noise(n int) []byte {
 	return b
 }
 
+func TestDiallersWaitBehindTheBacklog(t *testing.T) {
+	if testing.Short() {
+		t.Skip("holds 400 MiB of buffers")
+	}
+	synctest.Test(t, func(t *testing.T) {
+		f := newFixture(t)
+		dial := func() error {
+			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+			defer cancel()
+			c, err := Dial(ctx, f.near, f.listener.Addr().String())
+			if err == nil {
+				t.Cleanup(func() { c.Close() })
+			}
+			return err
+		}
+		for range backlog {
+			require.NoError(t, dial())
+		}
+		require.ErrorIs(t, dial(), context.DeadlineExceeded)
+		accepted, err := f.listener.Accept()
+		require.NoError(t, err)
+		defer accepted.Close()
+		require.NoError(t, dial())
+	})
+}
+
 func TestNetConn(t *testing.T) {
 	for name, faults := range map[string]rocetest.Faults{"clean": {}, "lossy": badNetwork} {
 		t.Run(name, func(t *testing.T) {
