@@ -2,6 +2,9 @@
 // and the like run over it unchanged. On the wire it is the stream protocol of
 // rdma-core's rsockets, so C programs that use rsocket(7) can be its peers.
 //
+// Streams run on a device from [roce.Open]. One serves any number of them, and
+// they end when it is closed.
+//
 // A stream has flow control, deadlines and half-close. It holds 768 KiB of
 // buffers and no goroutine, and notices a vanished peer within about 35 seconds
 // even when idle. Datagram rsockets and mapped I/O (riowrite) are not supported.
@@ -9,6 +12,7 @@ package rsocket
 
 import (
 	"context"
+	"fmt"
 	"net"
 	"net/netip"
 	"sync"
@@ -24,6 +28,8 @@ const (
 	handshakeTimeout = 10 * time.Second
 )
 
+var errNoDevice = fmt.Errorf("%w: rsocket needs a device; roce.Open makes one", roce.ErrInvalid)
+
 // An Addr is an IP address and an RDMA-CM port.
 type Addr struct{ netip.AddrPort }
 
@@ -32,6 +38,9 @@ func (Addr) Network() string { return network }
 
 // Dial opens a stream to "host:port". It fails as [roce.Device.Dial] does.
 func Dial(ctx context.Context, device *roce.Device, address string) (*Conn, error) {
+	if device == nil {
+		return nil, errNoDevice
+	}
 	return open(device, func(config roce.ConnConfig) (*roce.Conn, error) { return device.Dial(ctx, address, config) })
 }
 
@@ -50,6 +59,9 @@ var _ net.Listener = (*Listener)(nil)
 
 // Listen takes streams at "host:port", which is read as by [roce.Device.Listen].
 func Listen(ctx context.Context, device *roce.Device, address string) (*Listener, error) {
+	if device == nil {
+		return nil, errNoDevice
+	}
 	requests, err := device.Listen(ctx, address, roce.ConnConfig{})
 	if err != nil {
 		return nil, err

@@ -96,6 +96,13 @@ func TestDiallersWaitBehindTheBacklog(t *testing.T) {
 	})
 }
 
+func TestNeedsADevice(t *testing.T) {
+	_, err := Dial(t.Context(), nil, "127.0.0.1:80")
+	assert.ErrorIs(t, err, roce.ErrInvalid)
+	_, err = Listen(t.Context(), nil, ":80")
+	assert.ErrorIs(t, err, roce.ErrInvalid)
+}
+
 func TestNetConn(t *testing.T) {
 	for name, faults := range map[string]rocetest.Faults{"clean": {}, "lossy": badNetwork} {
 		t.Run(name, func(t *testing.T) {
