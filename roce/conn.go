@@ -136,8 +136,8 @@ func (c *Conn) PD() *PD { return c.qp.pd }
 func (c *Conn) QP() *QP { return c.qp }
 
 // Done is closed when the connection has ended: at either side's wish, or
-// because the queue pair failed. The protocol has no keep-alive, so a peer that
-// vanishes is noticed only by sending to it.
+// because the queue pair failed or was closed. The protocol has no keep-alive,
+// so a peer that vanishes is noticed only by sending to it.
 func (c *Conn) Done() <-chan struct{} { return c.session.done }
 
 // Err returns nil until Done is closed, and then why: [ErrClosed],
@@ -151,7 +151,8 @@ func (c *Conn) Err() error {
 
 // Close disconnects without waiting for the peer, ends the calls in progress,
 // and closes what the connection made for itself. Call it also when the peer
-// has disconnected first.
+// has disconnected first. The last Close on the device behind [Dial] and
+// [Listen] also closes that, which waits as [Device.Close] does.
 func (c *Conn) Close() error {
 	c.closeOnce.Do(func() {
 		if s := c.session; s != nil {

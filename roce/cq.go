@@ -65,7 +65,9 @@ type CQ struct {
 	emptyPolls atomic.Uint32
 }
 
-// CreateCQ returns a completion queue with room for depth completions.
+// CreateCQ returns a completion queue with room for depth completions. That
+// should cover all work that is posted and whose completion has not been read,
+// unsignalled work too, since a queue pair that fails completes all of it.
 func (d *Device) CreateCQ(depth int) (*CQ, error) {
 	if depth < 1 || depth > MaxCQDepth {
 		return nil, invalid("completion queue depth %d; the range is 1 to %d", depth, MaxCQDepth)

@@ -15,7 +15,8 @@ import (
 )
 
 // Config describes a device. The zero value is a device on an ordinary UDP
-// socket, on port 4791 of every address of the host.
+// socket, on port 4791 of every address of the host. For several devices on one
+// host, give each its own Addr; on Linux any 127.x.y.z will do.
 type Config struct {
 	// Addr and Port place the UDP socket. They must be zero if Link is set.
 	Addr netip.Addr
@@ -40,8 +41,8 @@ type Config struct {
 
 	// Logger, if not nil, gets a warning when a queue pair fails, and a debug
 	// record for every request served, recovery step and dropped packet. Each
-	// message is the name of the counter that it raises. Its handler runs with
-	// the device stopped, and must not call the device.
+	// message is the name of the counter that it raises. Its handler holds up
+	// the device's packets while it runs, and must not call the device or panic.
 	Logger *slog.Logger
 }
 

@@ -5,12 +5,27 @@
 // choose the link or any setting, [Open] a [Device] and dial or listen on that.
 // Package rsocket has net.Conn, and rocetest connections for tests.
 //
-// Underneath are the verbs: a [PD] holds
-// memory regions ([MR]) and queue pairs ([QP]); work is posted to a QP, and
-// its completions are read from a [CQ].
-//
 // Everything here is safe for concurrent use. Closing a thing closes what
-// depends on it, so closing the device releases everything.
+// depends on it, so closing the device releases everything. Closing it again
+// does nothing.
+//
+// # The verbs
+//
+// A [PD] holds memory regions ([MR]) and queue pairs ([QP]); work is posted to
+// a QP, and its completions are read from a [CQ]. Without the error checks:
+//
+//	device, _ := roce.Open(roce.Config{})
+//	pd, _ := device.AllocPD()
+//	cq, _ := device.CreateCQ(256)
+//	q, _ := pd.CreateQP(roce.QPConfig{SendCQ: cq})
+//	q.PostRecv(roce.RecvWR{ID: 1, Local: roce.SGE{Data: inbox}})
+//	q.Connect(peer, roce.ConnectOptions{}) // or dial with ConnConfig.QP
+//	q.PostSend(roce.SendWR{ID: 2, Op: roce.OpSend, Local: roce.SGE{Data: message}})
+//	n, _ := cq.Wait(ctx, completions)
+//
+// For datagrams, set the Transport bth.UD and a QKey in [QPConfig], and give
+// each [SendWR] a [Destination] instead of connecting. A datagram starts at
+// offset bth.GRHLen of the receive buffer, and its [Completion] names the sender.
 //
 // # Memory
 //

@@ -12,7 +12,8 @@ import (
 )
 
 // An Endpoint is what one end of a connection must know of the other, when
-// they meet without the connection manager.
+// they meet without the connection manager. Make your own of [QP.QPN], [QP.PSN]
+// and the local address that [Device.Route] gives, and exchange them by any means.
 type Endpoint struct {
 	Addr netip.Addr `json:"addr"` // its GID
 	QPN  bth.QPN    `json:"qpn"`

@@ -26,12 +26,14 @@ type MROptions struct {
 	Key  *bth.RKey
 	Addr *uint64
 	// Persist makes bytes of the region durable when a peer's FLUSH asks for
-	// that; without it such a FLUSH is refused. It runs with the device
-	// stopped, and must not call the device.
+	// that; without it such a FLUSH is refused. It holds up the packets of one
+	// of the link's queues, so it may run for several queue pairs at once. It
+	// must not call the device or panic.
 	Persist func([]byte) error
 }
 
-// Register makes data a region with the given rights.
+// Register makes data a region with the given rights. Only memory that peers
+// are to reach needs it.
 func (pd *PD) Register(data []byte, access Access) (*MR, error) {
 	return pd.RegisterWith(data, access, MROptions{})
 }

@@ -13,11 +13,15 @@ import (
 // and then failed has a [Status] instead.
 var (
 	// ErrClosed also matches net.ErrClosed.
-	ErrClosed    error = closedError{}
-	ErrInvalid         = qp.ErrInvalid
-	ErrState           = qp.ErrState
-	ErrQueueFull       = qp.ErrQueueFull
-	ErrLimit           = engine.ErrLimit
+	ErrClosed error = closedError{}
+	// ErrInvalid means that the call was wrong, and nothing was sent.
+	ErrInvalid = qp.ErrInvalid
+	// ErrState means that the queue pair's [State] does not allow the call.
+	ErrState = qp.ErrState
+	// ErrQueueFull means that posting must wait until earlier work completes.
+	ErrQueueFull = qp.ErrQueueFull
+	// ErrLimit means that the device has [MaxQPs] or [MaxKeys] already.
+	ErrLimit = engine.ErrLimit
 	// ErrOverrun means that completions were lost because a CQ was full.
 	ErrOverrun = errors.New("the completion queue overran; poll it sooner or make it deeper")
 )
@@ -33,13 +37,13 @@ func invalid(format string, args ...any) error {
 
 // Limits of a device.
 const (
-	MaxQPs        = engine.MaxQPs
-	MaxKeys       = 1 << 20 // regions and windows together
-	MaxCQDepth    = 1 << 22
-	MaxQueueDepth = qp.MaxQueueDepth
-	MaxSGE        = qp.MaxSGE
-	MaxInline     = qp.MaxInline
-	MaxReadDepth  = qp.MaxReadDepth
+	MaxQPs        = engine.MaxQPs    // 262,144 queue pairs, one of them the connection manager's
+	MaxKeys       = 1 << 20          // regions and windows together
+	MaxCQDepth    = 1 << 22          // completions in a CQ
+	MaxQueueDepth = qp.MaxQueueDepth // 65,536 work requests in a queue
+	MaxSGE        = qp.MaxSGE        // 32 buffers in a work request
+	MaxInline     = qp.MaxInline     // 4,096 bytes in an inline message
+	MaxReadDepth  = qp.MaxReadDepth  // 128 READs and atomics in progress, each way
 )
 
 // A Status says how a work request ended. The numbers are those of

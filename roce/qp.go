@@ -237,8 +237,11 @@ func (q *QP) Counters() map[string]uint64 {
 	return counters
 }
 
+// A Snapshot is a queue pair's state at one moment; see [qp.Snapshot].
+type Snapshot = qp.Snapshot
+
 // Snapshot returns the protocol's state: PSNs, window, round trip and rate.
-func (q *QP) Snapshot() qp.Snapshot {
+func (q *QP) Snapshot() Snapshot {
 	defer q.qp.Lock().Unlock()
 	return q.qp.Snapshot()
 }

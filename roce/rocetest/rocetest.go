@@ -45,7 +45,8 @@ func only(t testing.TB, faults []Faults) Faults {
 }
 
 // Device opens a device on the network and returns it with its address: 198.18.0.1
-// for the first, and so on upward.
+// for the first, and so on upward. For other settings, open one yourself on a link
+// from Attach.
 func (n *Network) Device() (*roce.Device, netip.Addr) {
 	n.t.Helper()
 	host := n.hosts.Add(1)
