@@ -1,6 +1,9 @@
 package roce_test
 
 import (
+	"io"
+	"math/rand/v2"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -9,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/goroce/goroce/roce"
+	"github.com/goroce/goroce/transport"
 )
 
 func (m *meeting) ownQP() *roce.QP {
@@ -57,4 +61,41 @@ func TestClosedSharedQueueRefusesALimit(t *testing.T) {
 	srq := checked(a.pd.CreateSRQ(0))(t)
 	require.NoError(t, srq.Close())
 	assert.ErrorIs(t, srq.SetLimit(1), roce.ErrClosed)
+}
+
+// Each round closes everything at once under traffic on several queues. It
+// fails by a hang, a panic or the race detector.
+func TestClosingRacesWithEverything(t *testing.T) {
+	for range 40 {
+		a, b := twoHosts(t, setup{fabric: transport.FabricConfig{Queues: 3}})
+		config := roce.ConnConfig{MaxMessage: 16}
+		listener := checked(b.dev.Listen(b.ctx, ":1", config))(t)
+		closers := []io.Closer{a.dev, b.dev, listener}
+		var running, started sync.WaitGroup
+		repeat := func(call func() error) {
+			started.Add(1)
+			running.Go(func() {
+				err := call()
+				for started.Done(); err == nil; {
+					err = call()
+				}
+				assert.NoError(t, a.ctx.Err(), "a call outlived its connection: %v", err)
+			})
+		}
+		for range 3 {
+			dialled := later(func() (*roce.Conn, error) { return a.dev.Dial(a.ctx, b.addr.String()+":1", config) })
+			server, client := checked(listener.Accept(b.ctx))(t), checked(dialled())(t)
+			mr := checked(server.PD().Register(make([]byte, 5000), allAccess))(t)
+			closers = append(closers, client, client.QP(), server, server.PD(), mr)
+			repeat(func() error { return client.Send(a.ctx, nil) })
+			repeat(func() error { return errorOf(server.Receive(b.ctx, nil)) })
+			repeat(func() error { return client.Read(a.ctx, mr.Remote(), make([]byte, 5000)) })
+			repeat(func() error { return errorOf(client.FetchAdd(a.ctx, mr.Remote(), 1)) })
+		}
+		started.Wait()
+		for _, i := range rand.Perm(len(closers)) {
+			running.Go(func() { assert.NoError(t, closers[i].Close()) })
+		}
+		running.Wait()
+	}
 }
