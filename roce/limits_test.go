@@ -12,6 +12,7 @@ import (
 	"github.com/goroce/goroce/bth"
 	"github.com/goroce/goroce/bth/mad"
 	"github.com/goroce/goroce/roce"
+	"github.com/goroce/goroce/transport"
 )
 
 func errorOf[T any](_ T, err error) error { return err }
@@ -72,6 +73,31 @@ func TestNumbersAreUnpredictable(t *testing.T) {
 		}
 	}
 	assert.Equal(t, [...]uint64{1<<24 - 1, 1<<24 - 1, 1<<32 - 1, 1<<33 - 1}, varies)
+}
+
+func TestCommunicationIDsAreUnpredictable(t *testing.T) {
+	ids := make(chan mad.CommID, 1)
+	watch := func(transit *transport.Transit) {
+		var p bth.Packet
+		assert.NoError(t, p.Decode(transit.Data))
+		_, message, _ := mad.Decode(p.Payload)
+		if req, ok := message.(*mad.REQ); ok {
+			ids <- req.LocalID
+		}
+	}
+	next := func() mad.CommID {
+		synctest.Test(t, func(t *testing.T) {
+			a, b := twoHosts(t, setup{fabric: transport.FabricConfig{Hook: watch}})
+			_, err := a.dev.Dial(a.ctx, b.addr.String()+":1", roce.ConnConfig{MaxMessage: 1})
+			requireRejected(t, err, mad.ReasonNoListener)
+		})
+		return <-ids
+	}
+	first, varies := next(), mad.CommID(0)
+	for range 40 {
+		varies |= next() ^ first
+	}
+	assert.Equal(t, ^mad.CommID(0), varies)
 }
 
 func TestReboundWindowChangesItsKeysLowByte(t *testing.T) {
