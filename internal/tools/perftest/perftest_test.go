@@ -63,7 +63,7 @@ func TestEveryTestDoesTheWorkItReports(t *testing.T) {
 	}{
 		{"ib_send_bw -n 50", "rdma_recvs", 65536, 50},
 		{"ib_write_bw -n 50 -e", "rx_write_requests", 65536, 50},
-		{"ib_read_bw -n 50 -o 3", "rx_read_requests", 65536, 50},
+		{"ib_read_bw -n 50 -o 3 -s 4K", "rx_read_requests", 4096, 50},
 		{"ib_atomic_bw -A CMP_AND_SWAP", "rx_atomic_requests", 8, 1000},
 		{"ib_send_lat -n 200 -r 2 -e", "rdma_recvs", 2, 200},
 		{"ib_write_lat -n 300 -s 3000 -m 256", "rx_write_requests", 3000, 300},
