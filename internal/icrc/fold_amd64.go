@@ -49,7 +49,6 @@ type foldConstants struct {
 	shuffle [48]byte // 16 bytes from any offset shift a block
 }
 
-//nolint:unused // the assembly reads it
 var constants = func() (c foldConstants) {
 	for i := range c.over {
 		c.over[i] = [2]uint64{xTo(128*(i+1) + 32), xTo(128*(i+1) - 32)}
@@ -78,7 +77,7 @@ var constants = func() (c foldConstants) {
 // stride. If from is not nil, it copies the bulk from there as it goes.
 //
 //go:noescape
-func fold(reg uint32, p *byte, head int, from *byte, bulk int, wide bool) uint32
+func fold(c *foldConstants, reg uint32, p *byte, head int, from *byte, bulk int, wide bool) uint32
 
 func update(reg uint32, p []byte) uint32 {
 	n := len(p) - bth.ICRCLen
@@ -86,7 +85,7 @@ func update(reg uint32, p []byte) uint32 {
 		return updatePortable(reg, p)
 	}
 	bulk := (n - bth.BTHLen) &^ (stride - 1)
-	return fold(reg, &p[0], n-bulk, nil, bulk, hasWide)
+	return fold(&constants, reg, &p[0], n-bulk, nil, bulk, hasWide)
 }
 
 func build(reg uint32, dst, header, payload []byte) uint32 {
@@ -100,5 +99,5 @@ func build(reg uint32, dst, header, payload []byte) uint32 {
 	if odd > 0 {
 		head += copy(dst[head:], payload[:odd])
 	}
-	return fold(reg, &dst[0], head, &payload[odd], n-head, hasWide)
+	return fold(&constants, reg, &dst[0], head, &payload[odd], n-head, hasWide)
 }

@@ -26,12 +26,12 @@
 #define LOAD2(p)  VMOVDQU 0(p), Y4; VMOVDQU 32(p), Y5; VMOVDQU 64(p), Y6; VMOVDQU 96(p), Y7
 #define STORE2(p) VMOVDQU Y4, 0(p); VMOVDQU Y5, 32(p); VMOVDQU Y6, 64(p); VMOVDQU Y7, 96(p)
 
-// func fold(reg uint32, p *byte, head int, from *byte, bulk int, wide bool) uint32
-TEXT ·fold(SB), NOSPLIT, $0-52
-	LEAQ  ·constants(SB), R8
-	MOVL  reg+0(FP), AX
-	MOVQ  p+8(FP), DI
-	MOVQ  head+16(FP), CX
+// func fold(c *foldConstants, reg uint32, p *byte, head int, from *byte, bulk int, wide bool) uint32
+TEXT ·fold(SB), NOSPLIT, $0-60
+	MOVQ  c+0(FP), R8
+	MOVL  reg+8(FP), AX
+	MOVQ  p+16(FP), DI
+	MOVQ  head+24(FP), CX
 	MOVOU OVER(16), X8
 
 	// X0 is the first block with the variant byte set and the register added.
@@ -78,15 +78,15 @@ headEnd:
 	PXOR X2, X0
 
 bulk:
-	MOVQ    bulk+32(FP), CX
+	MOVQ    bulk+40(FP), CX
 	TESTQ   CX, CX
 	JZ      reduce
 	FOLD(X8, X0)
-	MOVQ    from+24(FP), DX // nil unless copying
+	MOVQ    from+32(FP), DX // nil unless copying
 	MOVQ    DI, SI
 	TESTQ   DX, DX
 	CMOVQNE DX, SI
-	CMPB    wide+40(FP), $0
+	CMPB    wide+48(FP), $0
 	JNE     wide
 
 	MOVOU OVER(64), X9
@@ -197,7 +197,7 @@ reduce:
 	PCLMULQDQ $0x00, X2, X0
 	PXOR      X1, X0
 	PEXTRD    $1, X0, AX
-	MOVL      AX, ret+48(FP)
+	MOVL      AX, ret+56(FP)
 	RET
 
 // func hasVPCLMULQDQ() bool
