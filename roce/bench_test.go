@@ -3,9 +3,14 @@ package roce_test
 import (
 	"fmt"
 	"net/netip"
+	"strconv"
+	"sync"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/goroce/goroce/roce"
+	"github.com/goroce/goroce/roce/rocetest"
 	"github.com/goroce/goroce/transport"
 )
 
@@ -48,6 +53,29 @@ func BenchmarkLoopback(b *testing.B) {
 				}
 				client.succeeds()
 			}
+		})
+	}
+}
+
+// The cost of a call should not grow with the number of callers.
+func BenchmarkCallers(b *testing.B) {
+	for _, callers := range []int{128, 5000} {
+		b.Run(strconv.Itoa(callers), func(b *testing.B) {
+			client, server := rocetest.Pair(b, rocetest.Faults{Delay: 100 * time.Microsecond})
+			remote := checked(server.PD().Register(make([]byte, 8), roce.RemoteWrite))(b).Remote()
+			var calls atomic.Int64
+			var running sync.WaitGroup
+			b.ResetTimer()
+			for range callers {
+				running.Go(func() {
+					for data := make([]byte, 8); calls.Add(1) <= int64(b.N); {
+						if err := client.Write(b.Context(), remote, data); err != nil {
+							b.Error(err)
+						}
+					}
+				})
+			}
+			running.Wait()
 		})
 	}
 }

@@ -32,6 +32,9 @@ type calls struct {
 	// counts tell every call's fate.
 	sendMu                      sync.Mutex
 	posted, finished, succeeded uint64
+	// Every completion wakes all who wait for one, so callers for whom the send
+	// queue has no room wait here instead.
+	places chan struct{}
 
 	recvMu     sync.Mutex
 	inbox      []byte
@@ -41,7 +44,7 @@ type calls struct {
 }
 
 func newCalls(pd *PD, config *ConnConfig) (_ *calls, err error) {
-	k := &calls{maxMessage: cmp.Or(config.MaxMessage, defaultMaxMessage)}
+	k := &calls{maxMessage: cmp.Or(config.MaxMessage, defaultMaxMessage), places: make(chan struct{}, defaultDepth)}
 	depth := cmp.Or(config.ReceiveDepth, defaultReceiveDepth)
 	if k.sends, err = pd.device.CreateCQ(defaultDepth); err != nil {
 		return nil, err
@@ -115,6 +118,13 @@ func (c *Conn) run(ctx context.Context, wr SendWR) error {
 		if err := c.session.await(ctx); err != nil {
 			return err
 		}
+	}
+
+	select {
+	case k.places <- struct{}{}:
+		defer func() { <-k.places }()
+	case <-ctx.Done():
+		return ctx.Err()
 	}
 
 	var number uint64
