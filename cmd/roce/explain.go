@@ -7,6 +7,7 @@ import (
 	"math"
 	"os"
 	"runtime"
+	"runtime/debug"
 	"strconv"
 	"strings"
 
@@ -18,6 +19,10 @@ import (
 )
 
 func init() { register(newExplain) }
+
+// explainMemory is a soft limit that keeps garbage from doubling the heap when
+// a capture fills every table.
+const explainMemory = 140 << 20
 
 func newExplain() *cobra.Command {
 	var (
@@ -65,6 +70,9 @@ violation), 1 for a violation or a bad ICRC, and 2 for unusable input.`,
 				if o.Frames, err = parseFrameRange(frames); err != nil {
 					return unusable(err)
 				}
+			}
+			if os.Getenv("GOMEMLIMIT") == "" {
+				defer debug.SetMemoryLimit(debug.SetMemoryLimit(explainMemory))
 			}
 			clean, err := explain.Run(cmd.Context(), o)
 			if err != nil {

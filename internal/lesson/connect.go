@@ -22,7 +22,7 @@ the path MTU. The connection manager (CM) exchanges these as datagrams between t
 		s.shown = []*end{alice.end, bob.end}
 		s.program = func() time.Duration { return min(alice.pump(), bob.pump()) }
 		const port = 7174
-		_, err := bob.Listen(mad.SpaceTCP.Service(port), netip.Addr{})
+		_, err := bob.cm.Listen(mad.SpaceTCP.Service(port), netip.Addr{})
 		s.check(err)
 		bob.because(bob.say("listens on port %d.", port), "RDMA-CM calls its ports for RC \"TCP\", but no TCP is involved.")
 		got := bob.receive(s.size)
@@ -37,7 +37,7 @@ the path MTU. The connection manager (CM) exchanges these as datagrams between t
 		alice.send(data)
 		s.run()
 		alice.Fail()
-		alice.Close(s.net.Now(), conn)
+		alice.cm.Close(s.net.Now(), conn)
 		alice.say("disconnects, which puts her QP in the %v state.", alice.State())
 		s.run()
 		s.conclude("%s Of %d packets, %d were the CM's.", compare("bob", got, data), s.frames, alice.sent+bob.sent)
@@ -46,8 +46,8 @@ the path MTU. The connection manager (CM) exchanges these as datagrams between t
 
 // A manager drives one host's connection manager and its one RC queue pair.
 type manager struct {
-	*cm.Manager
 	*end
+	cm    *cm.Manager
 	qp1   *end
 	peer  *host
 	inbox [queueDepth][bth.GRHLen + mad.Len]byte
@@ -56,7 +56,7 @@ type manager struct {
 
 func (s *stage) newManager(h, peer *host) *manager {
 	m := &manager{
-		Manager: cm.New(mad.GUID(s.random.Uint64()), s.random.Uint64), peer: peer,
+		cm: cm.New(mad.GUID(s.random.Uint64()), s.random.Uint64), peer: peer,
 		end: s.newEnd(h, qp.Config{Transport: bth.RC}), qp1: s.datagramEnd(h, bth.ManagementQPN, bth.ManagementQKey),
 	}
 	m.attr = s.attributes()
@@ -82,7 +82,7 @@ func (m *manager) dial(port uint16) *cm.Conn {
 		Path: mad.Path{AckTimeout: a.Timeout, HopLimit: 64},
 	}
 	mad.IPHeader{Src: netip.AddrPortFrom(m.host.Addr, 40000), Dst: m.peer.Addr}.Append(req.Private[:0])
-	conn := m.Manager.Connect(m.net.Now(), m.flow(), req)
+	conn := m.cm.Connect(m.net.Now(), m.flow(), req)
 	m.say("asks for port %d, offering QP %v and path MTU %d, and expecting PSN %d first.", port, req.QPN, a.MTU, req.StartingPSN)
 	m.run()
 	return conn
@@ -94,20 +94,20 @@ func (m *manager) pump() time.Duration {
 	now, sent := m.net.Now(), m.sent
 	for _, c := range m.qp1.done {
 		if c.Op == qp.OpRecv && c.Status == qp.Success {
-			m.Manager.Receive(now, m.flow(), m.inbox[c.ID][bth.GRHLen:c.Length])
+			m.cm.Receive(now, m.flow(), m.inbox[c.ID][bth.GRHLen:c.Length])
 			m.expect(int(c.ID))
 		}
 	}
 	m.qp1.done = nil
-	before := m.Manager.Counters
-	m.Advance(now)
-	if m.Manager.Counters.Resends > before.Resends {
+	before := m.cm.Counters
+	m.cm.Advance(now)
+	if m.cm.Counters.Resends > before.Resends {
 		m.because(m.say("has had no answer, and its CM sends its message again."), "QP1 is unreliable, so the CM has timers of its own.")
 	}
-	for event, ok := m.NextEvent(); ok; event, ok = m.NextEvent() {
+	for event, ok := m.cm.NextEvent(); ok; event, ok = m.cm.NextEvent() {
 		m.handle(event)
 	}
-	for packet, ok := m.NextPacket(); ok; packet, ok = m.NextPacket() {
+	for packet, ok := m.cm.NextPacket(); ok; packet, ok = m.cm.NextPacket() {
 		m.sent++
 		m.check(m.qp1.PostSend(&qp.SendWR{Local: qp.SGE{Data: packet.Data}, To: m.qp1.addressOf(m.peer), DestQP: bth.ManagementQPN, QKey: bth.ManagementQKey}))
 		m.qp1.Schedule()
@@ -115,7 +115,7 @@ func (m *manager) pump() time.Duration {
 	if m.sent > sent {
 		return now
 	}
-	return m.Manager.Deadline()
+	return m.cm.Deadline()
 }
 
 func (m *manager) handle(event cm.Event) {
@@ -129,22 +129,23 @@ func (m *manager) handle(event cm.Event) {
 	case *mad.REQ:
 		m.attr.MTU = bth.MTUFromCode(message.MTUCode)
 		ready(message.QPN, message.StartingPSN)
-		m.check(m.Accept(m.net.Now(), event.Conn, mad.REP{
+		m.check(m.cm.Accept(m.net.Now(), event.Conn, mad.REP{
 			QPN: m.Number(), StartingPSN: m.attr.RecvPSN, RNRRetryCount: m.attr.RNRRetry,
 			ResponderResources: message.InitiatorDepth, InitiatorDepth: message.ResponderResources,
 		}))
 	case *mad.REP:
 		ready(message.QPN, message.StartingPSN)
-		m.check(m.Confirm(event.Conn))
+		m.check(m.cm.Confirm(event.Conn))
 	case *mad.REJ:
 		m.say("is refused: %v.", message.Reason)
 	case *mad.DREQ:
 		m.Fail()
 		m.say("is told that the connection is over, and puts its QP in the %v state.", m.State())
 	default:
-		if event.Kind == cm.Established {
+		switch event.Kind {
+		case cm.Established:
 			m.say("gets the RTU: the connection is established.")
-		} else if event.Kind == cm.Ended {
+		case cm.Ended:
 			m.say("gives up: the peer's CM does not answer.")
 		}
 	}

@@ -116,7 +116,7 @@ func (p *Packet) linkFields(l *fieldList) {
 
 func (p *Packet) ipFields(l *fieldList) {
 	e := &p.Envelope
-	class := fmt.Sprintf("DSCP %d, %s", e.TrafficClass>>2, [...]string{"not ECN-capable", "ECT(1)", "ECT(0)", "congestion experienced"}[e.TrafficClass&bth.CE])
+	class := fmt.Sprintf("DSCP %d, %s", e.TrafficClass>>2, [...]string{"not ECN-capable", "ECT(1)", "ECT(0)", "congestion experienced"}[e.TrafficClass&bth.CE]) //nolint:misspell // RFC 3168's name
 	length, id := "", "covered by the ICRC, so nothing on the path may change it"
 	if p.Segment > 0 {
 		length, id = "of the whole batch", fmt.Sprintf("of the batch; this packet's is 0x%04x", e.ID)

@@ -95,7 +95,7 @@ func verdict(r *follow.Report) string {
 	if r.Violations > 0 {
 		text = follow.Plural(r.Violations, "protocol violation") + "."
 	} else if r.BadICRC > 0 {
-		text = "The headers keep to the protocol."
+		text = "Bad ICRCs, but no other violation."
 	}
 	var icrcs []string
 	for i, n := range []int{r.BadICRC, r.RoCEPackets - r.BadICRC - r.UncheckedICRC, r.UncheckedICRC} {
