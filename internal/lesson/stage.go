@@ -173,7 +173,11 @@ func (s *stage) run() { s.runUntil(transport.Never) }
 
 func (s *stage) runUntil(limit time.Duration) {
 	s.settle()
-	for more := true; more && s.frames < maxFrames && s.err == nil; {
+	budget := maxFrames
+	if s.quiet { // its packets are not told, so cost little
+		budget *= 10
+	}
+	for more := true; more && s.frames < budget && s.err == nil; {
 		due := transport.Never
 		if s.program != nil {
 			due = s.program()
@@ -185,7 +189,7 @@ func (s *stage) runUntil(limit time.Duration) {
 			more = s.net.Step(min(limit, due)) || due < limit
 		}
 		s.settle()
-		if s.frames >= maxFrames {
+		if s.frames >= budget {
 			s.conclude("The run is stopped after %d packets. Try less loss or a smaller size.", s.frames)
 		}
 	}

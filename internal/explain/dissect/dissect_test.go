@@ -46,7 +46,7 @@ func dissectIP(b []byte) []Packet {
 
 func TestMistakes(t *testing.T) {
 	right, covered := crcWith(covered4, 0, ""), unhex(covered4)
-	require.EqualValues(t, 0xb8ebf956, right)
+	require.Equal(t, uint32(0xb8ebf956), right)
 	msbFirst := ^uint32(0)
 	for _, b := range covered {
 		msbFirst ^= uint32(b) << 24
