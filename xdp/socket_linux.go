@@ -20,6 +20,8 @@ const (
 	slotSize = 2 * chunkSize
 	// maxTxBudget is the option XDP_MAX_TX_SKB_BUDGET of Linux 6.17.
 	maxTxBudget = 9
+	// releaseTime is how long we wait for the kernel to free what a closed socket held.
+	releaseTime = 5 * time.Second
 )
 
 // errLockedMemory means that the frames do not fit under RLIMIT_MEMLOCK.
@@ -88,7 +90,8 @@ func newSocket() (int, error) {
 // openSocket binds a socket to a queue with the first set of flags that works.
 func openSocket(nic *nic, queue, frames int, choices []uint16, busyPoll bool) (s *socket, err error) {
 	for _, flags := range choices {
-		// The kernel frees the queue of a closed socket a little later.
+		// The kernel frees the queue and the locked memory of a closed socket a
+		// little later, also of the one that we tried a moment ago.
 		for start := time.Now(); ; time.Sleep(5 * time.Millisecond) {
 			s = &socket{frames: frames, zeroCopy: flags&unix.XDP_ZEROCOPY != 0, flags: flags}
 			if s.fd, err = newSocket(); err != nil {
@@ -96,6 +99,9 @@ func openSocket(nic *nic, queue, frames int, choices []uint16, busyPoll bool) (s
 			}
 			if err = s.prepare(busyPoll); err != nil {
 				s.close()
+				if errors.Is(err, errLockedMemory) && time.Since(start) < releaseTime {
+					continue
+				}
 				return nil, err
 			}
 			err = unix.Bind(s.fd, &unix.SockaddrXDP{Flags: flags | unix.XDP_USE_NEED_WAKEUP, Ifindex: uint32(nic.index), QueueID: uint32(queue)})
@@ -105,7 +111,7 @@ func openSocket(nic *nic, queue, frames int, choices []uint16, busyPoll bool) (s
 			s.close()
 			if !errors.Is(err, unix.EBUSY) {
 				break
-			} else if time.Since(start) > 5*time.Second {
+			} else if time.Since(start) > releaseTime {
 				return nil, fmt.Errorf("another AF_XDP socket has queue %d of %s; end its owner: %w", queue, nic.name, err)
 			}
 		}
