@@ -40,7 +40,7 @@ All cases on all links take about five minutes.
 		Example: `  roce bench
   roce bench --link udp --case bandwidth,latency --rounds 9
   roce bench --lab --json`,
-		Args: cobra.NoArgs,
+		Args: noArguments,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			if err := o.Validate(); err != nil {
 				return unusable(err)

@@ -60,7 +60,7 @@ The exit status is 1 if a case fails. See docs/conformance.md.`,
   roce conform --agent 'ssh nic-host ./roce-agent' --device mlx5_0 --remote-addr 192.0.2.2
   roce conform --frame-socket sim.sock --local-addr 192.0.2.1 --remote-addr 192.0.2.2 \
       --qpn 0x42 --remote-qpn 0x77 --psn 0 --rkey 0xabcd --va 0x10000 --size 65536 --stretch 100`,
-		Args: cobra.NoArgs,
+		Args: noArguments,
 	}
 	var f conformFlags
 	flags := cmd.Flags()
@@ -187,7 +187,9 @@ func (f *conformFlags) run(cmd *cobra.Command) (err error) {
 	}
 	var link transport.Link
 	if f.remote.IsValid() {
-		if link, err = f.openLink(); err != nil {
+		options := f.link
+		options.Pcap = "" // the run writes it
+		if link, err = f.frames.open(options, f.remote); err != nil {
 			return err
 		}
 		open = append(open, link)
@@ -204,20 +206,6 @@ func (f *conformFlags) run(cmd *cobra.Command) (err error) {
 		return unusable(err)
 	}
 	return err
-}
-
-func (f *conformFlags) openLink() (transport.Link, error) {
-	if !f.frames.chosen() {
-		options := f.link
-		options.Pcap = "" // the run writes it
-		link, _, err := options.OpenLink(device.Place{Peer: f.remote})
-		return link, err
-	}
-	link, err := f.frames.open(&f.link)
-	if err == nil && f.link.Impair != (transport.Impairment{}) {
-		link = transport.Impair(link, f.link.Impair)
-	}
-	return link, err
 }
 
 func (f *conformFlags) openTarget(ctx context.Context, link transport.Link) (*conformance.Target, error) {

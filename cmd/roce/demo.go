@@ -20,14 +20,14 @@ func demoCommand() *cobra.Command {
 		Long: "Connect two devices over loopback UDP, run SEND, WRITE and READ, and check every byte.\n" +
 			"Each end loses 1% of its packets unless --impair says otherwise. It needs no root.",
 		Example: "  roce demo\n  roce demo --impair loss=5%,reorder=1% --pcap demo.pcap",
-		Args:    cobra.NoArgs,
+		Args:    noArguments,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if err := config.Validate(); err != nil {
 				return unusable(err)
 			}
 			report, err := demo.Run(cmd.Context(), config, cmd.ErrOrStderr())
 			if err != nil {
-				return err
+				return blameFlag(err)
 			}
 			if asJSON {
 				encoder := json.NewEncoder(cmd.OutOrStdout())

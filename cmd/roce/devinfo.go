@@ -16,7 +16,7 @@ func newDevicesCommand() *cobra.Command {
 		Use:     "ibv_devices",
 		GroupID: groupTwins,
 		Short:   "List the devices: one for each network interface",
-		Args:    cobra.NoArgs,
+		Args:    noArguments,
 		RunE:    func(cmd *cobra.Command, _ []string) error { return devinfo.Devices(cmd.OutOrStdout()) },
 	}
 }

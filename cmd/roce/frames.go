@@ -34,19 +34,26 @@ func (f *frameFlags) add(cmd *cobra.Command) {
 	cmd.MarkFlagsMutuallyExclusive("frame-socket", "frame-listen", "tap", "link")
 }
 
-func (f *frameFlags) chosen() bool { return f.socket+f.listen+f.tap != "" }
-
-// open opens the chosen link, without capture or impairment.
-func (f *frameFlags) open(o *device.Options) (transport.Link, error) {
-	if !o.LocalAddr.IsValid() {
-		return nil, unusable(errors.New("a frame link is a station of its own: give it an address with --local-addr"))
-	}
+// open opens the link towards remote: one of frames if a flag chose it, or else that of --link.
+func (f *frameFlags) open(o device.Options, remote netip.Addr) (link transport.Link, err error) {
 	f.config.Addrs, f.config.Port = []netip.Addr{o.LocalAddr}, o.UDPPort
 	switch {
+	case o.LocalAddr.IsValid() && o.LocalAddr.Is4() != remote.Unmap().Is4():
+		return nil, unusable(errors.New("--local-addr and --remote-addr must both be IPv4 or both IPv6"))
+	case f.socket+f.listen+f.tap == "":
+		link, _, err = o.OpenLink(device.Place{Peer: remote})
+		return link, blameFlag(err)
+	case !o.LocalAddr.IsValid():
+		return nil, unusable(errors.New("a frame link is a station of its own: give it an address with --local-addr"))
 	case f.socket != "":
-		return transport.DialFrames(f.socket, f.config)
+		link, err = transport.DialFrames(f.socket, f.config)
 	case f.listen != "":
-		return transport.ListenFrames(f.listen, f.config)
+		link, err = transport.ListenFrames(f.listen, f.config)
+	default:
+		link, err = transport.OpenTAP(f.tap, f.config)
 	}
-	return transport.OpenTAP(f.tap, f.config)
+	if err == nil {
+		link, err = o.Wrap(link)
+	}
+	return link, blameFlag(err)
 }

@@ -73,7 +73,7 @@ func labFlags(cmd *cobra.Command) func() (labcmd.Options, error) {
 }
 
 func newLabSetupCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "setup", Short: "Install what the lab lacks and prepare its kernels", Args: cobra.NoArgs}
+	cmd := &cobra.Command{Use: "setup", Short: "Install what the lab lacks and prepare its kernels", Args: noArguments}
 	names := cmd.Flags().StringSlice("kernel", nil, "prepare only this `series`, 6.12 or 6.1")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		kernels := labKernels(*names)
@@ -94,7 +94,7 @@ order given, each when the one before has ended or has had its head start, so
 name a server before its client. The first failure ends them all.`,
 		Example: `  roce lab run --guest ibv_devinfo
   roce lab run --loss 2 --guest 'ib_write_bw -F' --host 'roce ib_write_bw 192.0.2.2'`,
-		Args: cobra.NoArgs,
+		Args: noArguments,
 	}
 	var steps []labcmd.Step
 	for guest, flag := range [][2]string{{"host", "on the host side"}, {"guest", "in the first guest"}, {"guest2", "in the second guest"}} {
@@ -127,7 +127,7 @@ name a server before its client. The first failure ends them all.`,
 }
 
 func newLabShellCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "shell", Short: "Boot a lab and open a shell in it", Args: cobra.NoArgs}
+	cmd := &cobra.Command{Use: "shell", Short: "Boot a lab and open a shell in it", Args: noArguments}
 	inGuest := cmd.Flags().Bool("guest", false, "open it in the first guest, not on the host side")
 	options := labFlags(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {

@@ -11,6 +11,8 @@ import (
 	"syscall"
 
 	"github.com/spf13/cobra"
+
+	"github.com/goroce/goroce/internal/tools/device"
 )
 
 // Groups of subcommands in the help text.
@@ -45,6 +47,22 @@ func (e exitError) Unwrap() error { return e.cause }
 
 // unusable marks an error in the arguments or the input.
 func unusable(err error) error { return exitError{2, err} }
+
+// blameFlag marks an error as unusable input if a flag of the link caused it.
+func blameFlag(err error) error {
+	if errors.As(err, new(device.FlagError)) {
+		return unusable(err)
+	}
+	return err
+}
+
+// noArguments is for a subcommand that takes only flags.
+func noArguments(_ *cobra.Command, args []string) error {
+	if len(args) > 0 {
+		return fmt.Errorf("unexpected argument %q", args[0])
+	}
+	return nil
+}
 
 func newRoot() *cobra.Command {
 	root := &cobra.Command{

@@ -78,7 +78,11 @@ func TestUnusableArguments(t *testing.T) {
 	}{
 		{"nonsense", 2, `unknown command "nonsense"`},
 		{"--nonsense", 2, "--nonsense"},
-		{"version now", 2, "now"},
+		{"version now", 2, `unexpected argument "now"`},
+		{"demo --pcap absent/demo.pcap", 2, "--pcap"},
+		{"demo --window -1", 2, "--window"},
+		{"demo --link-queues 257", 2, "--link-queues"},
+		{"peer --remote-addr 127.0.0.3 --remote-qpn 5 -d mlx5_none", 2, `no device "mlx5_none"`},
 		{"rping", 22, "either -s"},
 		{"rping -sc", 22, "either -s"},
 		{"rping -c", 22, "-a ADDRESS"},

@@ -3,9 +3,7 @@ package main
 import (
 	"errors"
 	"fmt"
-	"log/slog"
 	"net/netip"
-	"os"
 	"strconv"
 
 	"github.com/spf13/cobra"
@@ -14,7 +12,6 @@ import (
 	"github.com/goroce/goroce/bth"
 	"github.com/goroce/goroce/internal/peer"
 	"github.com/goroce/goroce/internal/tools/device"
-	"github.com/goroce/goroce/transport"
 )
 
 func init() { register(peerCommand) }
@@ -40,28 +37,17 @@ opcode=NAME, psn=N, nth=N, nth=N-M and every=N. It hits all the packets that fit
       --psn 0 --remote-psn 0 --mtu 1024 --rkey 0xabcd --va 0x10000 --size 65536 --duration 8s
   roce peer ... --fault drop,dir=in,nth=3 --fault delay=50ms,opcode=ack,nth=1 --rnr 2
   roce peer ... --load data.bin --op write,length=4096 --op fetch-add,add=5,count=3`,
-		Args: cobra.NoArgs,
+		Args: noArguments,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			p, err := peer.New(config)
 			if err != nil {
 				return unusable(err)
 			}
 			log := peer.NewLogger(cmd.OutOrStdout(), asJSON, quiet)
-			link, err := openPeerLink(options, &frames, config.Remote.Addr, log)
+			frames.config.Logger = log
+			link, err := frames.open(options, config.Remote.Addr)
 			if err != nil {
 				return err
-			}
-			if options.Pcap != "" {
-				file, err := os.Create(options.Pcap)
-				if err != nil {
-					link.Close()
-					return unusable(fmt.Errorf("--pcap: %w", err))
-				}
-				defer file.Close()
-				link = transport.Capture(link, file)
-			}
-			if options.Impair != (transport.Impairment{}) {
-				link = transport.Impair(link, options.Impair)
 			}
 			deviceConfig, info := options.Config(link), link.Info()
 			deviceConfig.Logger = log
@@ -82,20 +68,6 @@ opcode=NAME, psn=N, nth=N, nth=N-M and every=N. It hits all the packets that fit
 	options.Textbook, flags.Lookup("textbook").DefValue = true, "true"
 	frames.add(cmd)
 	return cmd
-}
-
-// openPeerLink opens the bare link, without capture or impairment.
-func openPeerLink(options device.Options, frames *frameFlags, remote netip.Addr, log *slog.Logger) (transport.Link, error) {
-	if local := options.LocalAddr; local.IsValid() && local.Is4() != remote.Is4() {
-		return nil, unusable(errors.New("--local-addr and --remote-addr must both be IPv4 or both IPv6"))
-	}
-	if frames.chosen() {
-		frames.config.Logger = log
-		return frames.open(&options)
-	}
-	options.Pcap, options.Impair = "", transport.Impairment{}
-	link, _, err := options.OpenLink(device.Place{Peer: remote})
-	return link, err
 }
 
 func addPeerFlags(flags *pflag.FlagSet, c *peer.Config) {

@@ -133,7 +133,7 @@ func Lookup(name string) (*Adapter, error) {
 	if name == "rxe0" || name == "" {
 		return &adapters[0], nil
 	}
-	return nil, fmt.Errorf("no device %q: there are %s, and rxe0 means the first", name, strings.Join(names, ", "))
+	return nil, FlagError{fmt.Errorf("no device %q: there are %s, and rxe0 means the first", name, strings.Join(names, ", "))}
 }
 
 // Owner returns the adapter that has an address, or nil if this host has not.

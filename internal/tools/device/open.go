@@ -20,25 +20,35 @@ import (
 // ErrWhichInterface means that the xdp link has several interfaces to choose from.
 var ErrWhichInterface = errors.New("the xdp link needs to know its interface: give -d or --local-addr")
 
+// A FlagError is a flag's value that proved unusable as a link was opened.
+type FlagError struct{ error }
+
+func (e FlagError) Unwrap() error { return e.error }
+
 // OpenLink opens the link alone, with its capture and impairment. It returns
 // the address served, or the zero Addr for all.
 func (o *Options) OpenLink(p Place) (transport.Link, netip.Addr, error) {
 	link, addr, err := o.openFirstFree(p)
-	if err != nil {
-		return nil, addr, err
+	if err == nil {
+		link, err = o.Wrap(link)
 	}
+	return link, addr, err
+}
+
+// Wrap adds the capture and the impairment to a link. If it fails, it closes the link.
+func (o *Options) Wrap(link transport.Link) (transport.Link, error) {
 	if o.Pcap != "" {
 		file, err := os.Create(o.Pcap)
 		if err != nil {
 			link.Close()
-			return nil, addr, fmt.Errorf("--pcap: %w", err)
+			return nil, FlagError{fmt.Errorf("--pcap: %w", err)}
 		}
 		link = capturedLink{transport.Capture(link, file), file}
 	}
 	if o.Impair != (transport.Impairment{}) {
 		link = transport.Impair(link, o.Impair)
 	}
-	return link, addr, nil
+	return link, nil
 }
 
 // capturedLink closes a capture's file along with it.

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/spf13/pflag"
@@ -65,6 +66,14 @@ func (o *Options) AddFlags(flags *pflag.FlagSet) {
 			return nil
 		})
 	}
+	number := func(name, usage string, most int, to *int) {
+		flags.Func(name, usage, func(s string) (err error) {
+			if *to, err = strconv.Atoi(s); err != nil || *to < 1 || *to > most {
+				return fmt.Errorf("give a number from 1 to %d", most)
+			}
+			return nil
+		})
+	}
 	links, modes := []string{string(UDP), string(Raw), string(XDP)}, []string{"auto", "native", "generic"}
 	choice("link", "how packets reach the network", links, func(i int) { o.Link = LinkKind(links[i]) })
 	flags.Func("local-addr", "send and receive RoCE packets on this `address`", func(s string) error {
@@ -84,13 +93,13 @@ func (o *Options) AddFlags(flags *pflag.FlagSet) {
 	choice("icrc", "what to do about a wrong ICRC", icrcPolicies, func(i int) { o.ICRC = roce.ICRCPolicy(i) })
 	flags.BoolVar(&o.Stats, "stats", false, "print the device's counters on standard error at the end")
 	flags.BoolVar(&o.Textbook, "textbook", false, "plain go-back-N: a fixed window and no early retransmission")
-	flags.IntVar(&o.Window, "window", 0, "the most `KiB` in flight on one queue pair (default suits a local network)")
+	number("window", "the most `KiB` in flight on one queue pair (default suits a local network)", 1<<20, &o.Window)
 	flags.Func("dcqcn", "turn congestion control on; tune it with --dcqcn=`spec`, such as rate=10G,g=0.01", func(s string) (err error) {
 		o.DCQCN, err = ParseDCQCN(s)
 		return err
 	})
 	flags.Lookup("dcqcn").NoOptDefVal = "on"
-	flags.IntVar(&o.Queues, "link-queues", 1, "the `number` of sockets of the udp or raw link")
+	number("link-queues", "the `number` of sockets of the udp or raw link (default 1)", 256, &o.Queues)
 	flags.BoolVar(&o.NoOffload, "no-offload", false, "udp link: no GSO or GRO, so that tcpdump sees single packets")
 	choice("xdp-mode", "where the xdp link attaches", modes, func(i int) { o.XDPMode = modes[i] })
 }
