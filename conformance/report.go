@@ -74,7 +74,7 @@ type Report struct {
 	Target  string  `json:"target"`
 	Seconds float64 `json:"seconds"`
 	// WrongICRCs counts the packets from the target that had one.
-	WrongICRCs int      `json:"wrong_icrcs"`
+	WrongICRCs int      `json:"bad_icrc"`
 	Results    []Result `json:"results"`
 }
 

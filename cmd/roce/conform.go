@@ -40,7 +40,7 @@ type conformFlags struct {
 
 // The flags that only some kinds of target take.
 var (
-	conformBareFlags = []string{"qpn", "remote-qpn", "psn", "rkey", "va", "size", "has", "reset"}
+	conformBareFlags = []string{"qpn", "remote-qpn", "psn", "remote-rkey", "remote-va", "remote-size", "has", "reset"}
 	conformLinkFlags = []string{"link", "local-addr", "udp-port", "impair", "stats", "no-offload", "xdp-mode"}
 	conformWireFlags = slices.Concat(conformLinkFlags, []string{"remote-addr", "frame-socket", "frame-listen", "tap", "local-mac", "remote-mac"})
 )
@@ -59,7 +59,8 @@ The exit status is 1 if a case fails. See docs/conformance.md.`,
   roce conform --lab 6.12 --run '^requester/' --junit rxe.xml
   roce conform --agent 'ssh nic-host ./roce-agent' --device mlx5_0 --remote-addr 192.0.2.2
   roce conform --frame-socket sim.sock --local-addr 192.0.2.1 --remote-addr 192.0.2.2 \
-      --qpn 0x42 --remote-qpn 0x77 --psn 0 --rkey 0xabcd --va 0x10000 --size 65536 --stretch 100`,
+      --qpn 0x42 --remote-qpn 0x77 --psn 0 --stretch 100 \
+      --remote-rkey 0xabcd --remote-va 0x10000 --remote-size 65536`,
 		Args: noArguments,
 	}
 	var f conformFlags
@@ -75,10 +76,10 @@ The exit status is 1 if a case fails. See docs/conformance.md.`,
 
 	flags.Uint32Var((*uint32)(&f.bare.QPN), "remote-qpn", 0, "test a device without software, whose queue pair has this `number`")
 	flags.Uint32Var((*uint32)(&f.bare.PeerQPN), "qpn", 0, "our queue pair's `number`, to which that device responds")
-	flags.Uint32Var((*uint32)(&f.bare.PSN), "psn", 0, "the first `PSN` that it expects")
-	flags.Uint32Var((*uint32)(&f.bare.Region.Key), "rkey", 0, "the `key` of its region, which the suite overwrites")
-	flags.Uint64Var(&f.bare.Region.Addr, "va", 0, "the region's `address`")
-	flags.IntVar(&f.bare.Region.Size, "size", 0, "the region's length in `bytes`, at least eight path MTUs")
+	flags.Uint32Var((*uint32)(&f.bare.PSN), "psn", 0, "the first `PSN` that we send, and that it expects")
+	flags.Uint32Var((*uint32)(&f.bare.Region.Key), "remote-rkey", 0, "the `key` of its region, which the suite overwrites")
+	flags.Uint64Var(&f.bare.Region.Addr, "remote-va", 0, "the region's `address`")
+	flags.IntVar(&f.bare.Region.Size, "remote-size", 0, "the region's length in `bytes`, at least eight path MTUs")
 	flags.StringSliceVar(&f.has, "has", []string{"write", "read"}, "`what` it implements, of write, read, atomic and cm")
 	flags.StringVar(&f.reset, "reset", "", "a shell `line` that puts its queue pair back as at first, for the cases that end in an error")
 
@@ -114,7 +115,7 @@ func (f *conformFlags) check(flags *pflag.FlagSet) error {
 	case f.agent != "":
 		kind, needed, foreign = "--agent", []string{"remote-addr"}, append([]string{"ipv6"}, conformBareFlags...)
 	case flags.Changed("remote-qpn"):
-		kind, needed, foreign = "--remote-qpn", []string{"remote-addr", "qpn", "rkey", "va", "size"}, []string{"ipv6", "device"}
+		kind, needed, foreign = "--remote-qpn", []string{"remote-addr", "qpn", "remote-rkey", "remote-va", "remote-size"}, []string{"ipv6", "device"}
 	default:
 		return errors.New("name a target with --self, --lab, --agent or --remote-qpn (see 'roce conform --help')")
 	}

@@ -61,7 +61,7 @@ func TestConformLists(t *testing.T) {
 }
 
 func TestConformRefusesUnusableArguments(t *testing.T) {
-	const bare = "--remote-addr 127.0.0.2 --qpn 2 --remote-qpn 3 --rkey 1 --va 0 --size 65536 "
+	const bare = "--remote-addr 127.0.0.2 --qpn 2 --remote-qpn 3 --remote-rkey 1 --remote-va 0 --remote-size 65536 "
 	for line, message := range map[string]string{
 		"":                           "name a target",
 		"--self --lab 6.1":           "none of the others",
@@ -99,7 +99,7 @@ func TestConformAgainstThePeer(t *testing.T) {
 	})
 	require.Eventually(t, func() bool { _, err := os.Stat(socket); return err == nil }, time.Minute, 10*time.Millisecond)
 	status, stdout, stderr := conform(t, append(strings.Fields("--local-addr 192.0.2.1 --remote-addr 192.0.2.2 --qpn 0x42 --remote-qpn 0x77 "+
-		"--rkey 0xabcd --va 0x10000 --size 65536 --has write,read,atomic --frame-socket"), socket, "--pcap-dir", t.TempDir())...)
+		"--remote-rkey 0xabcd --remote-va 0x10000 --remote-size 65536 --has write,read,atomic --frame-socket"), socket, "--pcap-dir", t.TempDir())...)
 	assert.Zero(t, status, "%s%s", stdout, stderr)
 	assert.Contains(t, stdout, "64 passed, 0 failed")
 }

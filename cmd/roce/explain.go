@@ -88,8 +88,8 @@ violation), 1 for a violation or a bad ICRC, and 2 for unusable input.`,
 	flags.IntVar(&o.Frame, "frame", 0, "annotate the bytes of frame `N`, with the ICRC's masks")
 	flags.StringVar(&frames, "frames", "", "draw the ladder for the frames `FIRST-LAST`, unabridged")
 	flags.BoolVar(&o.JSON, "json", false, "print JSON")
-	flags.StringVar(&o.HTML, "html", "", "write one self-contained page to `FILE`")
-	flags.UintSliceVar(&ports, "udp-port", nil, "take UDP `PORT` for RoCEv2, besides 4791")
+	flags.StringVar(&o.HTML, "html", "", "write one self-contained page to this `file`")
+	flags.UintSliceVar(&ports, "udp-port", nil, "take this UDP `port` for RoCEv2, besides 4791")
 	flags.Lookup("udp-port").DefValue = ""
 	for _, other := range []string{"frames", "html"} {
 		cmd.MarkFlagsMutuallyExclusive("frame", other)

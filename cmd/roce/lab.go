@@ -60,7 +60,10 @@ func labFlags(cmd *cobra.Command) func() (labcmd.Options, error) {
 	flags := cmd.Flags()
 	kernels := flags.StringSlice("kernel", []string{string(lab.Linux612)}, "the `series` of each guest, 6.12 or 6.1; two for two guests")
 	flags.IntVar(&o.MTU, "mtu", 1500, "interface MTU in `bytes`; 4200 gives path MTU 4096")
-	flags.Float64Var(&o.LossPercent, "loss", 0, "drop this `percentage` of RoCE packets at the switch")
+	flags.Func("loss", "drop RoCE packets at the switch with this `chance`, as 5% or 0.05", func(s string) (err error) {
+		o.Loss, err = parseChance(s)
+		return err
+	})
 	flags.StringVar(&o.PCAP, "pcap", "", "record the switch's traffic in this `file`")
 	flags.StringVar(&o.FrameSocket, "frame-socket", "", "put the first guest's NIC on a Unix socket at this `path`, not on the switch")
 	return func() (labcmd.Options, error) {
@@ -93,7 +96,7 @@ func newLabRunCommand() *cobra.Command {
 order given, each when the one before has ended or has had its head start, so
 name a server before its client. The first failure ends them all.`,
 		Example: `  roce lab run --guest ibv_devinfo
-  roce lab run --loss 2 --guest 'ib_write_bw -F' --host 'roce ib_write_bw 192.0.2.2'`,
+  roce lab run --loss 2% --guest 'ib_write_bw -F' --host 'roce ib_write_bw 192.0.2.2'`,
 		Args: noArguments,
 	}
 	var steps []labcmd.Step

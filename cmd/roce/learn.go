@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"strconv"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -19,10 +17,10 @@ import (
 func init() { register(newLearn) }
 
 type learnFlags struct {
-	settings         lesson.Settings
-	loss, html, pcap string
-	mtu, size        int
-	step, json       bool
+	settings   lesson.Settings
+	html, pcap string
+	mtu, size  int
+	step, json bool
 }
 
 func newLearn() *cobra.Command {
@@ -50,14 +48,17 @@ no network, and the same flags give the same run.`,
 	}
 	flags := cmd.Flags()
 	flags.BoolVar(&f.step, "step", false, "show the queue pairs' state after each step, and wait for Enter")
-	flags.StringVar(&f.loss, "loss", "", "lose packets at random with this `CHANCE`, as 5% or 0.05, in place of the lesson's own loss")
-	flags.IntSliceVar(&f.settings.Drop, "drop", nil, "lose these `FRAMES`, in place of the lesson's own loss")
-	flags.Lookup("drop").DefValue = ""
-	flags.IntVar(&f.mtu, "mtu", 0, "path MTU: 256, 512, 1024, 2048 or 4096")
-	flags.IntVar(&f.size, "size", 0, "message size in `BYTES`")
-	flags.Uint64Var(&f.settings.Seed, "seed", 1, "seed of the random losses and keys")
-	flags.StringVar(&f.html, "html", "", "also write a page to step through to `FILE`")
-	flags.StringVar(&f.pcap, "pcap", "", "also write the packets to `FILE`")
+	flags.Func("loss", "lose packets at random with this `chance`, as 5% or 0.05, in place of the lesson's own loss", func(s string) error {
+		chance, err := parseChance(s)
+		f.settings.Loss = &chance
+		return err
+	})
+	flags.IntSliceVar(&f.settings.Drop, "drop", nil, "lose these `frames`, in place of the lesson's own loss")
+	flags.IntVar(&f.mtu, "mtu", 0, "the path MTU in `bytes`: 256, 512, 1024, 2048 or 4096")
+	flags.IntVar(&f.size, "size", 0, "message size in `bytes`")
+	flags.Uint64Var(&f.settings.Seed, "seed", 1, "the `number` that fixes the random losses and keys")
+	flags.StringVar(&f.html, "html", "", "also write a page to step through to this `file`")
+	flags.StringVar(&f.pcap, "pcap", "", "also write the packets to this `file`")
 	flags.BoolVar(&f.json, "json", false, "print JSON")
 	cmd.MarkFlagsMutuallyExclusive("step", "json")
 	return cmd
@@ -79,16 +80,6 @@ func (f *learnFlags) run(cmd *cobra.Command, args []string) error {
 	l, err := lesson.Find(args[0])
 	if err != nil {
 		return err
-	}
-	if cmd.Flags().Changed("loss") {
-		number, percent := strings.CutSuffix(f.loss, "%")
-		loss, err := strconv.ParseFloat(strings.TrimSpace(number), 64)
-		if err != nil || !percent && loss > 1 {
-			return fmt.Errorf("--loss %q: give a chance such as 5%% or 0.05", f.loss)
-		}
-		if f.settings.Loss = &loss; percent {
-			loss /= 100
-		}
 	}
 	if f.settings.MTU = bth.MTU(f.mtu); cmd.Flags().Changed("size") {
 		f.settings.Size = &f.size

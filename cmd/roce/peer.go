@@ -63,7 +63,7 @@ opcode=NAME, psn=N, nth=N, nth=N-M and every=N. It hits all the packets that fit
 	addPeerFlags(flags, &config)
 	flags.BoolVar(&asJSON, "json", false, "log a JSON object on each line")
 	flags.BoolVar(&quiet, "quiet", false, "log only the start, failures and the totals")
-	flags.StringVarP(&options.Name, "device", "d", "", "the `interface` to use")
+	flags.StringVarP(&options.Name, "ib-dev", "d", "", "our `interface` (default by the route to the device)")
 	options.AddFlags(flags)
 	options.Textbook, flags.Lookup("textbook").DefValue = true, "true"
 	frames.add(cmd)

@@ -34,7 +34,7 @@ func TestPeerAndConformWithCapabilitiesAlone(t *testing.T) {
 			t.Cleanup(func() { _ = peer.Wait() }) // the test's context has killed it
 			peer.await(t, "ready  link="+link)
 
-			suite := start(pair.B, pair.A, "conform --qpn 0x77 --remote-qpn 0x42 --rkey 0xabcd --va 0x10000 --size 65536 --run ^responder/(write|read)/")
+			suite := start(pair.B, pair.A, "conform --qpn 0x77 --remote-qpn 0x42 --remote-rkey 0xabcd --remote-va 0x10000 --remote-size 65536 --run ^responder/(write|read)/")
 			suite.exits(t, 0)
 			assert.Regexp(t, `[1-9]\d+ passed, 0 failed`, suite.Transcript.String())
 			assert.Contains(t, suite.Transcript.String(), "counters of the "+link+" link")

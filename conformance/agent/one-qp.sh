@@ -40,7 +40,7 @@ ask mr pd="$pd" addr="${got[addr]}" length=65536 access=15
 ask cq depth=16
 ask qp pd="$pd" type=2 send_cq="${got[id]}" recv_cq="${got[id]}" send_depth=1 recv_depth=1 sges=1 && qp=${got[id]}
 connect
-echo "--qpn 0x42 --remote-qpn ${got[qpn]} --psn 0 --rkey ${got[rkey]} --va ${got[addr]} --size 65536" >"$file.new"
+echo "--qpn 0x42 --remote-qpn ${got[qpn]} --psn 0 --remote-rkey ${got[rkey]} --remote-va ${got[addr]} --remote-size 65536" >"$file.new"
 mv "$file.new" "$file"
 while [ -e "$file" ]; do
 	if [ -e "$file.reset" ]; then connect; rm "$file.reset"; fi

@@ -15,16 +15,8 @@ import (
 // Options describe the lab.
 type Options struct {
 	lab.Config
-	LossPercent float64
-	PCAP        string // where to record the switch's traffic, if anywhere
-}
-
-// Validate reports what is wrong with o.
-func (o Options) Validate() error {
-	if !(o.LossPercent >= 0 && o.LossPercent <= 100) {
-		return fmt.Errorf("the loss must be from 0 to 100 percent, not %v", o.LossPercent)
-	}
-	return o.Config.Validate()
+	Loss float64 // the chance, from 0 to 1
+	PCAP string  // where to record the switch's traffic, if anywhere
 }
 
 // Streams are the user's.
@@ -54,8 +46,8 @@ func (o Options) within(ctx context.Context, notes io.Writer, f func(*lab.Lab) e
 		}
 		defer func() { err = errors.Join(err, stop()) }()
 	}
-	if o.LossPercent > 0 {
-		if err := l.SetLoss(ctx, o.LossPercent/100); err != nil {
+	if o.Loss > 0 {
+		if err := l.SetLoss(ctx, o.Loss); err != nil {
 			return err
 		}
 		defer func() {

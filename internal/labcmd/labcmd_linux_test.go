@@ -82,7 +82,6 @@ func TestNothingOutlivesASignal(t *testing.T) {
 func TestValidate(t *testing.T) {
 	require.NoError(t, Options{}.Validate())
 	for want, o := range map[string]Options{
-		"percent":        {LossPercent: 101},
 		"MTU":            {Config: lab.Config{MTU: 100}},
 		`no kernel "5"`:  {Config: lab.Config{Kernels: []lab.Kernel{"5"}}},
 		"at most":        {Config: lab.Config{Kernels: make([]lab.Kernel, 3)}},

@@ -52,7 +52,7 @@ func (c *Config) Validate() error {
 // A Report says what happened.
 type Report struct {
 	Link       string      `json:"link"`
-	MTU        bth.MTU     `json:"path_mtu"`
+	MTU        bth.MTU     `json:"mtu"`
 	Loss       float64     `json:"loss"`
 	Client     End         `json:"client"`
 	Server     End         `json:"server"`
