@@ -27,7 +27,8 @@ var rows = [][]string{
 	{"xdp", "internal/linktest"},
 	{"internal/engine", "internal/cm"},
 	{"roce"},
-	{"rocetest", "rsocket", "internal/sim", "internal/tools", "internal/explain"},
+	{"roce/rocetest", "roce/rsocket"},
+	{"internal/sim", "internal/tools", "internal/explain"},
 	{"internal/lesson", "internal/peer", "examples"},
 	{"conformance"},
 	{"internal/bench", "internal/conformcmd", "internal/labcmd", "internal/labtest"},
@@ -46,8 +47,9 @@ var forbidden = map[string][]string{
 // goroutine.
 var sansIO = []string{"bth", "qp", "internal/engine", "internal/cm"}
 
+// locate looks from the top down, since roce's subfolders lie above it.
 func locate(dir string) (folder string, row int) {
-	for row, folders := range rows {
+	for row, folders := range slices.Backward(rows) {
 		for _, folder := range folders {
 			if dir == folder || strings.HasPrefix(dir, folder+"/") {
 				return folder, row
