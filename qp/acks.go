@@ -14,6 +14,7 @@ func (q *QP) receiveResponse(now time.Duration, p *bth.Packet) {
 	switch syndrome := p.AETH.Syndrome; {
 	case at < r.unacked:
 		q.note(dropStaleResponse, p.PSN)
+		q.recovery.suspectUntil = 0 // two answers came, so a probe was needless
 	case at >= r.highest:
 		q.note(dropGhostResponse, p.PSN)
 	case p.Opcode != bth.RCAcknowledge:

@@ -45,7 +45,8 @@ type recovery struct {
 
 	window, maxWindow int // packets
 	growth            int // packets acknowledged towards the next increase
-	lossyUntil        time.Duration
+	lossyUntil        time.Duration // a NAK or a gap has shown loss
+	suspectUntil      time.Duration // only silence has
 
 	timing                    bool // a round trip is being measured
 	timed                     seq
@@ -123,10 +124,10 @@ func (q *QP) startTimers(now time.Duration, at seq, again bool) {
 
 func (r *recovery) earlyWait(now time.Duration) time.Duration {
 	floor := earlyClean
-	switch {
-	case r.smoothedRTT == 0 && now >= r.lossyUntil:
+	switch lossy := now < max(r.lossyUntil, r.suspectUntil); {
+	case r.smoothedRTT == 0 && !lossy:
 		floor = earlyUnmeasured
-	case r.smoothedRTT != 0 && now < r.lossyUntil:
+	case r.smoothedRTT != 0 && lossy:
 		floor = earlyLossy
 	}
 	// Twice the round trip at least: on a steady path the variation decays to
@@ -150,6 +151,11 @@ func (r *recovery) measure(rtt time.Duration) {
 func (q *QP) recoverOnProgress(now time.Duration, acked int) {
 	r := &q.recovery
 	r.retries, r.rnrRetries = q.attr.RetryCount, q.attr.RNRRetry
+	// An answer to the probe alone suggests that the silence was a loss. The
+	// mark is not renewed, or needless probes could keep it up for ever.
+	if r.probing && r.backoff > 0 && acked == 1 && now >= r.suspectUntil {
+		r.suspectUntil = now + lossMemory
+	}
 	r.wentBack, r.probing = false, false
 	if r.timing && q.req.unacked > r.timed {
 		r.measure(now - r.timedAt)
@@ -263,18 +269,14 @@ func (q *QP) expireRecovery(now time.Duration) {
 		if !q.spendRetry() {
 			return
 		}
+		r.wentBack = false // whatever was tried has failed, so this is a new loss
+		q.lost(now)
 	case now >= r.earlyAt:
+		// Silence is weak evidence, and leaves the window alone.
 		q.note(earlyRetransmit, q.req.unacked.psn())
 		r.backoff = min(r.backoff+1, maxBackoff)
 	default:
 		return
-	}
-	// Silence is weak evidence, so it does not renew the lossy mark: needless
-	// retransmissions would keep it up for ever.
-	lossyUntil := r.lossyUntil
-	q.lost(now)
-	if now < lossyUntil {
-		r.lossyUntil = lossyUntil
 	}
 	q.goBack()
 	r.probing = !q.config.Textbook

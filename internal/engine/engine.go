@@ -62,7 +62,7 @@ func New(config Config) *Engine {
 	if config.Window == 0 {
 		// The peer's buffer is unknown, so ours stands in for it. For READ
 		// responses it is the right one.
-		config.Window = min(max(config.Link.Info().Backlog/2, 64), 512)
+		config.Window = min(max(config.Link.Info().Backlog/2, 64), 1024)
 	}
 	e := &Engine{
 		config: config, keys: qp.NewKeys(config.Random),
