@@ -43,8 +43,10 @@ func (b *buffers) set(first SGE, more []SGE, pd PD, written bool) error {
 	if len(more) >= MaxSGE {
 		return invalid("%d buffers in one work request; the limit is %d", len(more)+1, MaxSGE)
 	}
-	if err := first.check(pd, written); err != nil {
-		return err
+	if first.Region != nil {
+		if err := first.check(pd, written); err != nil {
+			return err
+		}
 	}
 	length := uint64(len(first.Data))
 	for i := range more {
@@ -56,7 +58,10 @@ func (b *buffers) set(first SGE, more []SGE, pd PD, written bool) error {
 	if length > bth.MaxMessage {
 		return invalid("a message of %d bytes; the limit is 2 GiB", length)
 	}
-	b.first, b.more, b.length = first, append(b.more[:0], more...), uint32(length)
+	b.first.Data, b.first.Region, b.length = first.Data, first.Region, uint32(length)
+	if b.more = b.more[:0]; len(more) > 0 {
+		b.more = append(b.more, more...)
+	}
 	return nil
 }
 
@@ -83,6 +88,9 @@ func (b *buffers) from(offset uint32) ([]byte, bool) {
 // gather returns n bytes at offset: in place if they lie in one buffer, and
 // otherwise copied together in scratch.
 func (b *buffers) gather(offset uint32, n int, scratch []byte) ([]byte, bool) {
+	if rest := b.first.Data; uint64(offset)+uint64(n) <= uint64(len(rest)) && !b.first.revoked() {
+		return rest[offset:][:n], true
+	}
 	for joined := 0; joined < n; {
 		part, ok := b.from(offset + uint32(joined))
 		if !ok {

@@ -92,9 +92,11 @@ type Output struct {
 // begin returns the output's packet with a fresh BTH and no payload.
 func (q *QP) begin(out *Output, opcode bth.Opcode, psn bth.PSN) *bth.Packet {
 	p := &out.packet
-	// MigReq as NICs send it; some are slow to take packets without it.
-	p.BTH = bth.BTH{Opcode: opcode, MigReq: true, PKey: bth.DefaultPKey, DestQP: q.attr.DestQP, PSN: psn}
-	p.Payload = nil
+	// Field by field: a struct literal is built on the stack and copied, and
+	// reading back its narrow stores stalls the processor.
+	p.BTH = bth.BTH{}
+	p.Opcode, p.PKey, p.DestQP, p.PSN = opcode, bth.DefaultPKey, q.attr.DestQP, psn
+	p.MigReq = true // as NICs send it; some are slow to take packets without it
 	return p
 }
 

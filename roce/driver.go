@@ -21,6 +21,8 @@ const (
 	// replyTime is how soon after a message an application must post, to be
 	// taken as replying to it.
 	replyTime = 20 * time.Microsecond
+	// busyPipe is the packets in flight from which posts are sent in batches.
+	busyPipe = 8
 )
 
 // A driver decides which goroutine runs a shard: a caller who polls or posts
@@ -33,6 +35,7 @@ type driver struct {
 	// Guarded by the shard's lock.
 	asleepUntil time.Duration // the deadline of the background's Wait; -1 outside it
 	polledAt    time.Duration
+	postedAt    time.Duration
 	receivedAt  time.Duration
 	replying    bool // the application answered the last message at once
 	holding     bool // responses are being kept for its next answer
@@ -87,6 +90,13 @@ func (v *driver) unlock(now time.Duration, received int) {
 // posted sends what a caller, who holds the lock, has just posted.
 func (v *driver) posted(now time.Duration) {
 	v.holding, v.replying = false, now-v.receivedAt < replyTime
+	// An application that posts and polls in a tight loop, with packets still
+	// in flight, loses nothing if its next poll sends all that it has posted
+	// by then, and saves most of its system calls.
+	tight := now-max(v.polledAt, v.postedAt) < replyTime
+	if v.postedAt = now; tight && v.asleepUntil < 0 && v.shard.InFlight() >= busyPipe {
+		return
+	}
 	v.shard.Transmit(now)
 	v.rouse(now)
 }

@@ -97,10 +97,9 @@ func (q *QP) PostSend(wrs ...SendWR) (int, error) {
 
 // postSend needs the lock.
 func (q *QP) postSend(wr *SendWR) (err error) {
-	w := qp.SendWR{
-		ID: wr.ID, Op: wr.Op, Flags: wr.Flags, Imm: wr.Imm, RemoteAddr: wr.Remote.Addr, RKey: wr.Remote.Key,
-		SwapAdd: wr.SwapAdd, Compare: wr.Compare,
-	}
+	var w qp.SendWR // filled in place, which is faster than a literal
+	w.ID, w.Op, w.Flags, w.Imm = wr.ID, wr.Op, wr.Flags, wr.Imm
+	w.RemoteAddr, w.RKey, w.SwapAdd, w.Compare = wr.Remote.Addr, wr.Remote.Key, wr.SwapAdd, wr.Compare
 	if wr.Op == OpFlush {
 		if wr.Remote.Length > bth.MaxMessage && !wr.Flush.WholeRegion {
 			return invalid("a FLUSH of %d bytes; the limit is 2 GiB, or the whole region", wr.Remote.Length)
@@ -112,6 +111,12 @@ func (q *QP) postSend(wr *SendWR) (err error) {
 			return invalid("the address handle belongs to another device")
 		}
 		w.To, w.DestQP, w.QKey = &ah.address, wr.To.QPN, wr.To.QKey
+	}
+	if len(wr.More) == 0 {
+		if w.Local, err = wr.Local.lower(q.pd); err != nil {
+			return err
+		}
+		return q.qp.PostSend(&w)
 	}
 	if w.Local, w.More, err = lowerList(q.pd, &wr.Local, wr.More, &q.more); err == nil {
 		err = q.qp.PostSend(&w)

@@ -85,6 +85,9 @@ func (s *Shard) Deadline(now time.Duration) time.Duration {
 	return deadline
 }
 
+// InFlight returns the sum of [qp.QP.InFlight] over the shard.
+func (s *Shard) InFlight() int { return s.inFlight }
+
 // SendError returns the link's latest failure to send, and when it was.
 func (s *Shard) SendError() (time.Duration, error) { return s.sendErrorAt, s.sendError }
 

@@ -48,6 +48,9 @@ func (s *Shard) Transmit(now time.Duration) (turns int) {
 			sent := q.SendRequests(now, &s.output, room)
 			s.schedule(q)
 			left -= max(sent, 1)
+			if turns == 0 && sent == 1 && s.responders.head != nil {
+				s.flush(now) // a lone packet has a faster way through the kernel than a pair
+			}
 		}
 		if s.responders.head == nil {
 			continue
