@@ -19,7 +19,7 @@ type Config struct {
 	SRQ                  *RecvQueue // replaces the queue pair's own receive queue
 
 	// Textbook selects plain go-back-N: a fixed window, no retransmission
-	// before the ACK timeout, and one READ request for each READ.
+	// before the ACK timeout, no delayed ACK, and one READ request for each READ.
 	Textbook bool
 	// MaxWindow caps the data in flight, in the units of [QP.InFlight]. Zero
 	// means 128.
@@ -142,7 +142,9 @@ func (q *QP) Receive(now time.Duration, p *bth.Packet, envelope *bth.Envelope) {
 	case p.Opcode.IsResponse():
 		q.receiveResponse(now, p)
 	default:
-		q.receiveRequest(p)
+		if q.receiveRequest(p); p.AckReq && q.resp.ackDue && !q.config.Textbook && q.state != Error {
+			q.resp.delay.heard(now, p.Opcode)
+		}
 	}
 	q.checkOverrun()
 }
@@ -150,7 +152,7 @@ func (q *QP) Receive(now time.Duration, p *bth.Packet, envelope *bth.Envelope) {
 // Deadline returns when Expire is next due; the largest Duration means never.
 func (q *QP) Deadline() time.Duration {
 	r := &q.recovery
-	return min(r.timeoutAt, r.earlyAt, r.rnrUntil, q.rate.pausedUntil)
+	return min(r.timeoutAt, r.earlyAt, r.rnrUntil, q.rate.pausedUntil, q.resp.delay.until)
 }
 
 // Expire runs the timers that are due. Calling it early does no harm.
@@ -158,6 +160,7 @@ func (q *QP) Expire(now time.Duration) {
 	if now >= q.rate.pausedUntil {
 		q.rate.pausedUntil = never
 	}
+	q.resp.delay.expire(now)
 	q.expireRecovery(now)
 }
 

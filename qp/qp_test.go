@@ -142,6 +142,44 @@ func TestOneACKCoversABatch(t *testing.T) {
 	require.Equal(t, never, a.Deadline())
 }
 
+func TestBriskExchangeSharesACKsUnlessThePeerWaits(t *testing.T) {
+	const rounds, oneWay = 2000, 5 * time.Microsecond
+	for _, waits := range []bool{false, true} {
+		a, b := newEnd(t, Config{}), newEnd(t, Config{})
+		a.config.SendDepth, a.sq.ring = 64, make([]sendWQE, 64)
+		b.config.SendDepth, b.sq.ring = 64, make([]sendWQE, 64)
+		acks, stalls := 0, 0
+		pass := func(from, to *end) {
+			packets := from.sent()
+			for _, p := range packets {
+				if p.Opcode == bth.RCAcknowledge {
+					acks++
+				}
+			}
+			to.now = max(to.now, from.now+oneWay)
+			to.receive(packets...)
+		}
+		for range rounds {
+			if waits && a.Snapshot().Sends > 0 {
+				stalls++
+				b.now = b.Deadline()
+				b.Expire(b.now)
+				pass(b, a)
+				require.Zero(t, a.Snapshot().Sends)
+			}
+			a.post(SendWR{Op: OpWrite})
+			pass(a, b)
+			b.post(SendWR{Op: OpWrite})
+			pass(b, a)
+		}
+		if waits {
+			require.Equal(t, 2, stalls, "after 32 rounds, and 256 more")
+		} else {
+			require.Less(t, acks, rounds/3)
+		}
+	}
+}
+
 func TestLossShrinksOnlyTheAdaptiveWindow(t *testing.T) {
 	for textbook, want := range map[bool]int{true: 128, false: 89} {
 		a := newEnd(t, Config{Textbook: textbook})
@@ -165,7 +203,7 @@ func TestSilenceIsProbedLongBeforeTheTimeout(t *testing.T) {
 	a.receive(answer(0, bth.ACK))
 	a.post(SendWR{Local: SGE{Data: make([]byte, 3*testMTU)}})
 	a.sent()
-	for _, wait := range []time.Duration{earlyClean, 2 * earlyLossy, 4 * earlyLossy} {
+	for _, wait := range []time.Duration{earlyClean, 2 * earlyClean} {
 		require.Equal(t, a.now+wait, a.Deadline())
 		a.now += wait
 		a.Expire(a.now)
@@ -174,6 +212,12 @@ func TestSilenceIsProbedLongBeforeTheTimeout(t *testing.T) {
 		require.True(t, probe[0].AckReq)
 	}
 	require.Equal(t, 7, a.Snapshot().Retries)
+	require.Equal(t, 128, a.Snapshot().Window)
+
+	// The probe alone is answered, so the rest was lost: the next wait is short.
+	a.receive(answer(1, bth.ACK))
+	require.Len(t, a.sent(), 2)
+	require.Equal(t, a.now+4*earlyLossy, a.Deadline())
 }
 
 func TestRXEsSequenceNAKAfterRNRIsIgnored(t *testing.T) {

@@ -43,8 +43,8 @@ type recovery struct {
 	backoff             uint8
 	lastStray           seq // the latest response seen beyond a missing one
 
-	window, maxWindow int // packets
-	growth            int // packets acknowledged towards the next increase
+	window, maxWindow int           // packets
+	growth            int           // packets acknowledged towards the next increase
 	lossyUntil        time.Duration // a NAK or a gap has shown loss
 	suspectUntil      time.Duration // only silence has
 

@@ -99,7 +99,7 @@ func (q *QP) HasResponses() bool {
 	if r.replies.due < r.replies.tail {
 		return q.rate.pausedUntil == never || q.rate.cnpDue
 	}
-	return r.ackDue || r.nakDue != 0 || q.rate.cnpDue
+	return r.ackDue && r.delay.until == never || r.nakDue != 0 || q.rate.cnpDue
 }
 
 // SendResponses emits at most budget packets for the responder, in PSN order,

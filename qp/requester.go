@@ -87,6 +87,9 @@ func (q *QP) SendRequests(now time.Duration, out *Output, budget int) int {
 		}
 	}
 	used := int(r.next - start)
+	if used > 0 {
+		q.resp.delay.spoke(now)
+	}
 	if q.config.Transport != bth.RC {
 		r.unacked = r.next // nothing will acknowledge them
 	}

@@ -21,6 +21,7 @@ type responder struct {
 	hasRecv   bool
 
 	ackDue bool
+	delay  ackDelay
 	nakDue bth.Syndrome // zero if none
 	nakPSN bth.PSN
 	silent bool // a NAK has reported the gap; what follows it is dropped

@@ -157,7 +157,7 @@ func (q *QP) fail(cause error, event Event) {
 	}
 	q.state, q.err, q.draining = Error, cause, false
 	q.recovery.stopTimers()
-	q.req.next = q.req.unacked
+	q.req.next, q.resp.delay.until = q.req.unacked, never
 	if !errors.Is(cause, Flushed) {
 		q.noteError(qpFailed, q.req.unacked.psn(), cause)
 		q.raise(event)
@@ -188,5 +188,5 @@ func (q *QP) Reset() {
 	}
 	*q = QP{config: q.config, rq: q.rq, sq: sendQueue{ring: q.sq.ring}, counters: q.counters}
 	q.recovery.stopTimers()
-	q.rate.pausedUntil = never
+	q.rate.pausedUntil, q.resp.delay.until = never, never
 }
