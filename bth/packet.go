@@ -164,10 +164,17 @@ func (p *Packet) AppendHeaders(b []byte) []byte {
 		uint32(p.PadCount&3)<<20|uint32(p.Version&0x0F)<<16|uint32(p.PKey))
 	be.PutUint32(h[4:], bit(p.FECN, 1<<31)|bit(p.BECN, 1<<30)|uint32(p.DestQP&mask24))
 	be.PutUint32(h[8:], bit(p.AckReq, 1<<31)|uint32(p.PSN&mask24))
-	if n > BTHLen {
+	if opcodes[p.Opcode].parts == HasRETH|HasPayload { // a WRITE, spared the general way
+		p.RETH.put(h[BTHLen:])
+	} else if n > BTHLen {
 		p.putExtensions(h[BTHLen:])
 	}
 	return b
+}
+
+func (r *RETH) put(b []byte) {
+	be.PutUint64(b, r.Addr)
+	be.PutUint64(b[8:], uint64(r.RKey)<<32|uint64(r.Length))
 }
 
 func (p *Packet) putExtensions(b []byte) {
@@ -182,9 +189,7 @@ func (p *Packet) putExtensions(b []byte) {
 		b = b[4:]
 	}
 	if parts&HasRETH != 0 {
-		be.PutUint64(b, p.RETH.Addr)
-		be.PutUint32(b[8:], uint32(p.RETH.RKey))
-		be.PutUint32(b[12:], p.RETH.Length)
+		p.RETH.put(b)
 		b = b[16:]
 	}
 	if parts&HasAtomicETH != 0 {

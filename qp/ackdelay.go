@@ -20,24 +20,26 @@ const (
 	ackHoldUsual = 60 * time.Microsecond
 	ackHoldLimit = 100 * time.Microsecond
 	// The range of the number of prompt rounds before ACKs are held.
-	minRounds, maxRounds = 32, 1 << 16
+	minRounds, maxRounds = 16, 1 << 13
 )
 
 type ackDelay struct {
 	until      time.Duration // never, unless an ACK is being held
 	heardAt    time.Duration
 	unanswered bool
-	rounds     int // prompt ones in a row
-	needed     int
+	wait       int // prompt rounds to go before ACKs are held
+	penalty    int // the wait after the latest failed try
 }
+
+func newACKDelay() ackDelay { return ackDelay{until: never, wait: minRounds, penalty: minRounds} }
 
 // heard is called for a request that asks for an ACK.
 func (d *ackDelay) heard(now time.Duration, opcode bth.Opcode) {
 	if d.unanswered || !opcode.Starts() {
-		d.rounds = 0
+		d.wait = max(d.wait, minRounds)
 	}
 	d.heardAt, d.unanswered = now, true
-	if d.rounds < max(d.needed, minRounds) {
+	if d.wait > 0 {
 		d.until = never
 	} else if d.until == never {
 		d.until = now + ackHoldLimit
@@ -49,16 +51,21 @@ func (d *ackDelay) spoke(now time.Duration) {
 	if !d.unanswered {
 		return
 	}
-	d.unanswered, d.rounds = false, min(d.rounds+1, maxRounds)
-	if now-d.heardAt >= promptReply {
-		d.rounds, d.until = 0, never
-	} else if d.until-now <= ackHoldLimit-ackHoldUsual {
-		d.until, d.needed = never, d.needed-d.needed/64
+	d.unanswered = false
+	switch {
+	case now-d.heardAt >= promptReply:
+		d.until, d.wait = never, max(d.wait, minRounds)
+	case d.wait > 0:
+		d.wait--
+	case d.until-now <= ackHoldLimit-ackHoldUsual:
+		// Sixteen successes save about what one failure costs, and undo it.
+		d.until, d.penalty = never, max(d.penalty-d.penalty/8, minRounds)
 	}
 }
 
 func (d *ackDelay) expire(now time.Duration) {
 	if now >= d.until {
-		d.until, d.rounds, d.needed = never, 0, min(8*max(d.needed, minRounds), maxRounds)
+		d.penalty = min(8*d.penalty, maxRounds)
+		d.until, d.wait = never, d.penalty
 	}
 }

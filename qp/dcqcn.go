@@ -160,10 +160,11 @@ func (c *rateControl) increase() {
 
 // pace charges a packet to the rate and reports whether the next must wait.
 func (q *QP) pace(now time.Duration, p *bth.Packet) bool {
-	return q.rate.current != 0 && q.rate.charge(now, wireOverhead+p.Opcode.HeaderLen()+len(p.Payload))
+	return q.rate.current != 0 && q.rate.charge(now, p)
 }
 
-func (c *rateControl) charge(now time.Duration, size int) bool {
+func (c *rateControl) charge(now time.Duration, p *bth.Packet) bool {
+	size := wireOverhead + p.Opcode.HeaderLen() + len(p.Payload)
 	c.catchUp(now)
 	if c.bytes += int64(size); c.bytes >= c.params.IncreaseBytes && c.current != 0 {
 		c.bytes = 0

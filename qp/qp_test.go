@@ -173,7 +173,7 @@ func TestBriskExchangeSharesACKsUnlessThePeerWaits(t *testing.T) {
 			pass(b, a)
 		}
 		if waits {
-			require.Equal(t, 2, stalls, "after 32 rounds, and 256 more")
+			require.Equal(t, 3, stalls, "after 16 rounds, 128 more and 1024 more")
 		} else {
 			require.Less(t, acks, rounds/3)
 		}

@@ -240,7 +240,9 @@ func (q *QP) advance(now time.Duration, end seq, ackReq bool) {
 	}
 	if ackReq {
 		r.asked, r.askedAt = end, now
-		q.startTimers(now, r.next, again)
+		if c := &q.recovery; !c.timing || c.earlyAt == never || c.timeoutAt == never {
+			q.startTimers(now, r.next, again)
+		}
 	}
 	r.next, r.highest = end, max(r.highest, end)
 }

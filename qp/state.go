@@ -188,5 +188,5 @@ func (q *QP) Reset() {
 	}
 	*q = QP{config: q.config, rq: q.rq, sq: sendQueue{ring: q.sq.ring}, counters: q.counters}
 	q.recovery.stopTimers()
-	q.rate.pausedUntil, q.resp.delay.until = never, never
+	q.rate.pausedUntil, q.resp.delay = never, newACKDelay()
 }

@@ -87,17 +87,17 @@ func (q *QP) PostSend(wrs ...SendWR) (int, error) {
 		return 0, err
 	}
 	defer q.unlockAndSend(v)
+	var lowered qp.SendWR
 	for i := range wrs {
-		if err := q.postSend(&wrs[i]); err != nil {
+		if err := q.postSend(&wrs[i], &lowered); err != nil {
 			return i, err
 		}
 	}
 	return len(wrs), nil
 }
 
-// postSend needs the lock.
-func (q *QP) postSend(wr *SendWR) (err error) {
-	var w qp.SendWR // filled in place, which is faster than a literal
+// postSend needs the lock. It fills in w only what the request's Op reads.
+func (q *QP) postSend(wr *SendWR, w *qp.SendWR) (err error) {
 	w.ID, w.Op, w.Flags, w.Imm = wr.ID, wr.Op, wr.Flags, wr.Imm
 	w.RemoteAddr, w.RKey, w.SwapAdd, w.Compare = wr.Remote.Addr, wr.Remote.Key, wr.SwapAdd, wr.Compare
 	if wr.Op == OpFlush {
@@ -106,6 +106,7 @@ func (q *QP) postSend(wr *SendWR) (err error) {
 		}
 		w.Flush, w.FlushLength = wr.Flush, uint32(min(wr.Remote.Length, bth.MaxMessage))
 	}
+	w.To, w.More = nil, nil
 	if ah := wr.To.AH; ah != nil {
 		if ah.device != q.pd.device {
 			return invalid("the address handle belongs to another device")
@@ -116,10 +117,10 @@ func (q *QP) postSend(wr *SendWR) (err error) {
 		if w.Local, err = wr.Local.lower(q.pd); err != nil {
 			return err
 		}
-		return q.qp.PostSend(&w)
+		return q.qp.PostSend(w)
 	}
 	if w.Local, w.More, err = lowerList(q.pd, &wr.Local, wr.More, &q.more); err == nil {
-		err = q.qp.PostSend(&w)
+		err = q.qp.PostSend(w)
 	}
 	clear(w.More)
 	return err
