@@ -17,6 +17,9 @@ const (
 	minWindow = 16
 	// askEvery bounds the run of packets without AckReq.
 	askEvery = 64
+	// A full window of batchWindow or more reopens a quarter at a time, so
+	// that requests leave in batches and not one for each answer.
+	batchWindow = 4 * askEvery
 	// askWhenPaced bounds the time without AckReq when packets trickle out.
 	askWhenPaced = 50 * time.Microsecond
 
@@ -177,6 +180,7 @@ func (q *QP) recoverOnProgress(now time.Duration, acked int) {
 func (q *QP) goBack() {
 	r := &q.recovery
 	q.req.next, q.req.asked, q.sq.next = q.req.unacked, q.req.unacked, q.sq.head
+	q.req.resumeAt = 0
 	r.wentBack, r.timing, r.earlyAt, r.lastStray = true, false, never, 0
 }
 

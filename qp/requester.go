@@ -19,6 +19,8 @@ type requester struct {
 
 	asked   seq // one past the last packet sent with AckReq
 	askedAt time.Duration
+	// resumeAt keeps a full window shut until unacked gets there.
+	resumeAt seq
 
 	// awaited lists, oldest first, the requests that were sent and that only
 	// their own response completes.
@@ -58,7 +60,7 @@ func (q *QP) HasRequests() bool {
 			need = int(q.replyEnd(w) - r.next)
 		}
 	}
-	return inFlight == 0 || inFlight+need <= q.recovery.allowed()
+	return inFlight == 0 || inFlight+need <= q.recovery.allowed() && r.unacked >= r.resumeAt
 }
 
 // SendRequests emits request packets until they take up budget PSNs, or it has
@@ -69,6 +71,9 @@ func (q *QP) SendRequests(now time.Duration, out *Output, budget int) int {
 	for int(r.next-start) < budget && q.HasRequests() {
 		w := s.at(s.next)
 		fresh := s.next == s.started
+		if fresh && w.end == w.first+1 && q.sendSmall(now, out, start+seq(budget)) {
+			continue
+		}
 		if fresh {
 			s.started++
 		}
@@ -92,10 +97,42 @@ func (q *QP) SendRequests(now time.Duration, out *Output, budget int) int {
 	}
 	if q.config.Transport != bth.RC {
 		r.unacked = r.next // nothing will acknowledge them
+	} else if window := q.recovery.window; window >= batchWindow && int(r.next-r.unacked) > window-askEvery {
+		r.resumeAt = r.unacked + seq(window/4)
 	}
 	q.retire()
 	q.checkOverrun()
 	return used
+}
+
+// sendSmall is a short cut through sendData for the commonest run of requests:
+// new RC SENDs and WRITEs of one packet from one buffer. It reports whether
+// the next request was one.
+func (q *QP) sendSmall(now time.Duration, out *Output, stop seq) bool {
+	s, r := &q.sq, &q.req
+	if q.config.Transport != bth.RC || q.rate.current != 0 {
+		return false
+	}
+	stop = min(stop, r.unacked+seq(q.recovery.allowed()))
+	p := q.begin(out, 0, 0)
+	p.AckReq = true
+	next := r.next
+	for ; next < stop && s.next < s.tail; next++ {
+		w := s.at(s.next)
+		data := &w.buffers.first
+		if w.op != OpSend && w.op != OpWrite || w.flags&(Fence|Solicited) != 0 || w.end != next+1 || len(w.buffers.more) > 0 || data.revoked() {
+			break
+		}
+		p.Opcode, p.PSN, p.RETH, p.Payload = dataOpcodes[w.op][3], next.psn(), w.remote, data.Data
+		q.emit(out, nil)
+		s.next++
+	}
+	if next == r.next {
+		return false
+	}
+	s.started = s.next
+	q.advance(now, next, true)
+	return true
 }
 
 func (q *QP) executeLocally(w *sendWQE) {

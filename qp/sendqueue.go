@@ -77,8 +77,11 @@ func (q *QP) PostSend(wr *SendWR) error {
 	}
 	w.id, w.op, w.flags, w.status, w.imm = wr.ID, wr.Op, wr.Flags, Success, wr.Imm
 	w.remote = bth.RETH{Addr: wr.RemoteAddr, RKey: wr.RKey, Length: w.buffers.length}
-	packets, err := q.admit(w, wr)
-	if err != nil {
+	var packets int
+	var err error
+	if wr.Op <= OpWriteImm && wr.Flags&Inline == 0 && q.config.Transport != bth.UD {
+		packets = q.attr.MTU.Packets(w.buffers.length) // the usual case has nothing to admit
+	} else if packets, err = q.admit(w, wr); err != nil {
 		w.release()
 		return err
 	}
