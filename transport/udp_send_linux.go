@@ -85,7 +85,11 @@ type udpSender struct {
 }
 
 func (s *udpSender) init() {
-	s.buffer, s.runs, s.msgs = make([]byte, txBatch*MaxDatagram), make([]run, 0, txBatch), make([]mmsghdr, txBatch)
+	// The kernel copies a batch to the start of a page, and skips a few bytes
+	// now and then. On AMD's Zen 3 that copy is ten times slower if it lands 1
+	// to 31 bytes further into its page than it began, so we begin in mid-page.
+	const midPage = 2048
+	s.buffer, s.runs, s.msgs = make([]byte, midPage+txBatch*MaxDatagram)[midPage:], make([]run, 0, txBatch), make([]mmsghdr, txBatch)
 }
 
 func (q *udpQueue) Room() int { return txBatch - q.queued }
