@@ -109,6 +109,20 @@ func (q *QP) emit(out *Output, to Address) {
 	p.Payload = nil
 }
 
+// emitMiddles sends data, a whole number of path MTUs, as packets that differ
+// only in their PSNs.
+func (q *QP) emitMiddles(out *Output, opcode bth.Opcode, from seq, data []byte) {
+	p, mtu := q.begin(out, opcode, from.psn()), int(q.attr.MTU)
+	q.counters[sentPackets] += uint64(len(data) / mtu)
+	q.counters[sentBytes] += uint64(len(data))
+	for ; len(data) > 0; data = data[mtu:] {
+		p.Payload = data[:mtu]
+		out.Emit(p, nil)
+		p.PSN = p.PSN.Add(1)
+	}
+	p.Payload = nil
+}
+
 // Receive handles a packet whose ICRC, version, P_Key, destination and source
 // address the driver has checked. It keeps nothing that its arguments point to.
 func (q *QP) Receive(now time.Duration, p *bth.Packet, envelope *bth.Envelope) {

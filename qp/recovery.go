@@ -108,8 +108,10 @@ func (q *QP) readPiece() int {
 func (q *QP) shouldAsk(now time.Duration, paused bool) bool {
 	r := &q.req
 	unasked := int(r.next + 1 - max(r.asked, r.unacked))
-	return unasked >= min(askEvery, q.recovery.window/2) || paused && now-r.askedAt >= askWhenPaced
+	return unasked >= q.askAfter() || paused && now-r.askedAt >= askWhenPaced
 }
+
+func (q *QP) askAfter() int { return min(askEvery, q.recovery.window/2) }
 
 // startTimers is called when a packet that demands an answer leaves.
 func (q *QP) startTimers(now time.Duration, at seq, again bool) {

@@ -113,7 +113,9 @@ func (q *QP) SendResponses(now time.Duration, out *Output, budget int) int {
 		case q.rate.cnpDue:
 			q.sendCNP(out)
 		case r.replies.due < r.replies.tail:
-			q.sendReply(now, out, r.replies.at(r.replies.due))
+			due := r.replies.at(r.replies.due)
+			sent += q.sendReadMiddles(out, due, budget-sent-1)
+			q.sendReply(now, out, due)
 		case r.ackDue:
 			r.ackDue = false
 			q.sendAcknowledge(out, r.lastData.psn(), bth.ACK)
@@ -136,6 +138,24 @@ func (q *QP) sendAcknowledge(out *Output, psn bth.PSN, syndrome bth.Syndrome) {
 	}
 	q.begin(out, bth.RCAcknowledge, psn).AETH = bth.AETH{Syndrome: syndrome, MSN: q.resp.msn}
 	q.emit(out, nil)
+}
+
+// sendReadMiddles is a short cut through sendReply for at most budget middle
+// packets of a READ that is not paced. It leaves at least one packet of r, and
+// returns how many it sent.
+func (q *QP) sendReadMiddles(out *Output, r *reply, budget int) int {
+	n := min(int(r.stop-r.next)-1, budget)
+	if n <= 0 || r.next == r.opening || q.rate.current != 0 {
+		return 0
+	}
+	mtu := uint64(q.attr.MTU)
+	data, err := q.remoteMemory(r.memory.RKey, r.memory.Addr+uint64(r.next-r.first)*mtu, uint32(uint64(n)*mtu), RemoteRead)
+	if err != nil {
+		return 0 // sendReply will refuse
+	}
+	q.emitMiddles(out, bth.RCReadResponseMiddle, r.next, data)
+	r.next += seq(n)
+	return n
 }
 
 // sendReply emits the next packet of r.

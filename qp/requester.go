@@ -204,7 +204,27 @@ func (q *QP) sendData(now time.Duration, out *Output, w *sendWQE, stop seq) {
 		}
 		q.emit(out, w.to)
 		q.advance(now, r.next+1, p.AckReq)
+		if first || p.AckReq {
+			q.sendMiddles(out, w, stop)
+		}
 	}
+}
+
+// sendMiddles is a short cut through sendData for new packets in mid-message
+// that need no AckReq, no pacing and no gathering.
+func (q *QP) sendMiddles(out *Output, w *sendWQE, stop seq) {
+	r := &q.req
+	stop-- // the packet before it asks for an ACK
+	if q.config.Transport == bth.RC {
+		stop = min(stop, max(r.asked, r.unacked)+seq(q.askAfter())-1)
+	}
+	if r.next >= stop || r.next < r.highest || q.rate.current != 0 || len(w.buffers.more) > 0 {
+		return
+	}
+	mtu := seq(q.attr.MTU)
+	data := w.buffers.first.Data[(r.next-w.first)*mtu : (stop-w.first)*mtu]
+	q.emitMiddles(out, segmentOpcode(w.op, false, false).On(q.config.Transport), r.next, data)
+	r.next, r.highest = stop, stop
 }
 
 // replyEnd returns the end of the span that the next request packet for w
