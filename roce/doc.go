@@ -48,7 +48,7 @@
 //
 // Posting sends at once, on the caller's goroutine; only while packets are in
 // flight may it leave that to the next poll, or at most to a millisecond later.
-// Polling or waiting on a CQ
-// receives. A background goroutine for each of the link's queues serves peers
-// and timers while nobody polls, and an idle device uses no CPU.
+// Polling or waiting on a CQ receives. A background goroutine for each of the
+// link's queues serves peers and timers while nobody polls, and an idle device
+// uses no CPU.
 package roce
