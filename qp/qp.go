@@ -84,6 +84,10 @@ type Output struct {
 	// Emit must be done with the packet and its payload when it returns. The
 	// address is nil except for a datagram.
 	Emit func(*bth.Packet, Address)
+	// EmitTrain is optional. It is offered a packet, with no header but the
+	// BTH, that stands for several: one for each path MTU of its payload, with
+	// PSNs that count up. If it returns false, they go through Emit.
+	EmitTrain func(*bth.Packet, bth.MTU) bool
 
 	packet  bth.Packet
 	scratch [bth.MTU4096]byte
@@ -115,6 +119,9 @@ func (q *QP) emitMiddles(out *Output, opcode bth.Opcode, from seq, data []byte) 
 	p, mtu := q.begin(out, opcode, from.psn()), int(q.attr.MTU)
 	q.counters[sentPackets] += uint64(len(data) / mtu)
 	q.counters[sentBytes] += uint64(len(data))
+	if p.Payload = data; out.EmitTrain != nil && out.EmitTrain(p, q.attr.MTU) {
+		data = nil
+	}
 	for ; len(data) > 0; data = data[mtu:] {
 		p.Payload = data[:mtu]
 		out.Emit(p, nil)

@@ -102,24 +102,63 @@ func (q *udpQueue) Put(o *Outgoing) {
 		return
 	}
 	r := q.open
-	if r == nil || r.route.target != route.target || n > r.size || r.end-r.start+n > maxRunBytes || r.packets >= int(q.link.segments.Load()) {
-		q.runs = q.runs[:len(q.runs)+1]
-		r = &q.runs[len(q.runs)-1]
-		r.route, r.start, r.size, r.packets, r.firstID = route, q.used, n, 0, 0
-		q.open = r
-	} else if n < r.size {
-		q.open = nil
+	if !q.extends(r, route, n) {
+		r = q.startRun(route, n)
 	}
 	id := uint16(r.packets)
-	data := q.buffer[q.used : q.used+n]
+	data := q.claim(r, 1, n)
 	route.flow.Seed(n, id).Build(data, o.Header, o.Payload, o.SpoilICRC)
-	q.used += n
-	q.queued++
-	r.end = q.used
-	r.packets++
 	if o.Sent != nil {
 		route.report(o, data, id)
 	}
+}
+
+// PutTrain is a faster way to put packets that differ only in their PSNs,
+// which count up, and in their size bytes of payload. It takes all or none.
+func (q *udpQueue) PutTrain(to Route, first *[bth.BTHLen]byte, payload []byte, size int) bool {
+	route, _ := to.(*udpRoute)
+	n, left := bth.BTHLen+size+bth.ICRCLen, len(payload)/size
+	if route == nil || route.link != q.link || n > MaxDatagram || left > q.Room() {
+		return false
+	}
+	for done := 0; left > 0; {
+		r := q.open
+		if !q.extends(r, route, n) {
+			r = q.startRun(route, n)
+		}
+		id, packets := uint16(r.packets), 1
+		if n == r.size {
+			// Another queue may have cut the link's segments since extends looked.
+			packets = max(1, min(left, (maxRunBytes-(r.end-r.start))/n, int(q.link.segments.Load())-r.packets))
+		}
+		route.flow.BuildTrain(q.claim(r, packets, n), first, done, payload[done*size:], size, id)
+		done, left = done+packets, left-packets
+	}
+	return true
+}
+
+// extends reports whether a packet of n bytes can join r.
+func (q *udpQueue) extends(r *run, route *udpRoute, n int) bool {
+	return r != nil && r.route.target == route.target && n <= r.size && r.end-r.start+n <= maxRunBytes && r.packets < int(q.link.segments.Load())
+}
+
+func (s *udpSender) startRun(route *udpRoute, size int) *run {
+	s.runs = s.runs[:len(s.runs)+1]
+	r := &s.runs[len(s.runs)-1]
+	r.route, r.start, r.end, r.size, r.packets, r.firstID = route, s.used, s.used, size, 0, 0
+	s.open = r
+	return r
+}
+
+// claim adds packets of n bytes each to the open run, and returns their place.
+func (s *udpSender) claim(r *run, packets, n int) []byte {
+	if n < r.size {
+		s.open = nil
+	}
+	data := s.buffer[s.used : s.used+packets*n]
+	s.used, s.queued = s.used+len(data), s.queued+packets
+	r.end, r.packets = s.used, r.packets+packets
+	return data
 }
 
 func (q *udpQueue) Flush() (pending bool, err error) {

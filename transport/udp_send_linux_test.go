@@ -1,13 +1,18 @@
 package transport
 
 import (
+	"bytes"
+	"math/rand/v2"
 	"net/netip"
+	"slices"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/goroce/goroce/bth"
 )
 
 func TestUDPFallsBackWhenSegmentationFails(t *testing.T) {
@@ -46,4 +51,43 @@ func TestUDPFallsBackWhenSegmentationFails(t *testing.T) {
 		}
 	}
 	assert.NotContains(t, l.Info().Mode, "GSO")
+}
+
+func TestUDPTrainIsQueuedLikeItsPackets(t *testing.T) {
+	addr := netip.MustParseAddr("127.0.0.1")
+	l, err := OpenUDP(UDPConfig{Addr: addr, AnyPort: true})
+	require.NoError(t, err)
+	defer l.Close()
+	route, err := l.Route(Path{Dst: addr})
+	require.NoError(t, err)
+	link, rng := l.Queues()[0].(*udpQueue).link, rand.New(rand.NewPCG(1, 1))
+	noise := make([]byte, txBatch*int(bth.MTU4096))
+	_, _ = rand.NewChaCha8([32]byte{}).Read(noise)
+
+	for range 40 {
+		link.segments.Store([]int32{1, oldSegments, maxSegments}[rng.IntN(3)])
+		single, trains := &udpQueue{link: link}, &udpQueue{link: link}
+		single.udpSender.init()
+		trains.udpSender.init()
+		size := int(bth.MTU256) << rng.IntN(5)
+		p := bth.Packet{BTH: bth.BTH{Opcode: bth.RCWriteMiddle, PSN: 0xFFFFF0}}
+		for single.Room() > 1 {
+			// Before each train comes a packet that is shorter, alike or longer.
+			before := Outgoing{Route: route, Header: noise[:bth.BTHLen-4+4*rng.IntN(3)], Payload: noise[:size]}
+			single.Put(&before)
+			trains.Put(&before)
+			first := [bth.BTHLen]byte(p.AppendHeaders(nil))
+			require.False(t, trains.PutTrain(route, &first, noise[:(trains.Room()+1)*size], size), "more than there is room for")
+			require.False(t, trains.PutTrain(nil, &first, noise[:size], size), "no route")
+			payload := noise[:(1+rng.IntN(single.Room()))*size]
+			require.True(t, trains.PutTrain(route, &first, payload, size))
+			for piece := range slices.Chunk(payload, size) {
+				single.Put(&Outgoing{Route: route, Header: p.AppendHeaders(nil), Payload: piece})
+				p.PSN = p.PSN.Add(1)
+			}
+		}
+		require.Equal(t, single.runs, trains.runs)
+		require.Equal(t, single.Room(), trains.Room())
+		require.True(t, bytes.Equal(single.buffer, trains.buffer), "the bytes differ at size %d", size)
+	}
 }

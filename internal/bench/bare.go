@@ -7,6 +7,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/goroce/goroce/bth"
+	"github.com/goroce/goroce/internal/engine"
 	"github.com/goroce/goroce/transport"
 )
 
@@ -58,6 +60,23 @@ func (b *bareEnd) put(number int, payload []byte) {
 	b.Put(&b.packet)
 }
 
+// putBatch puts the packets after number sent, in trains where the stack would.
+func (b *bareEnd) putBatch(sent, packets int) {
+	trains, _ := b.Queue.(engine.TrainQueue)
+	for end := sent + packets; sent < end; {
+		if trains != nil && len(b.packet.Header) == bth.BTHLen {
+			n := min(end-sent, len(b.region)/b.size)
+			binary.LittleEndian.PutUint64(b.packet.Header, uint64(sent+n))
+			if trains.PutTrain(b.packet.Route, (*[bth.BTHLen]byte)(b.packet.Header), b.region[:n*b.size], b.size) {
+				sent += n
+				continue
+			}
+		}
+		sent++
+		b.put(sent, b.next())
+	}
+}
+
 // take copies out the payloads that have arrived. It returns how many packets
 // were whole, and the last one's number.
 func (b *bareEnd) take() (n, number int) {
@@ -93,10 +112,8 @@ func (s *side) stream(context.Context) (sample, error) {
 	}
 	for sent, credited, heard := 0, 0, m.start; m.running(sent) && err == nil; {
 		if batch := min(b.Room(), bareBatch, window/2); sent+batch-credited <= window {
-			for range batch {
-				sent++
-				b.put(sent, b.next())
-			}
+			b.putBatch(sent, batch)
+			sent += batch
 		} else if n, number := b.take(); n > 0 {
 			credited, heard = max(credited, number), time.Now()
 		} else if time.Since(heard) > creditPatience {

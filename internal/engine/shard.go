@@ -16,6 +16,7 @@ type Shard struct {
 	engine  *Engine
 	index   int
 	queue   transport.Queue
+	trains  TrainQueue // the queue, if it is one
 	stopped bool
 
 	// Receiving.
@@ -49,6 +50,9 @@ func newShard(e *Engine, index int, queue transport.Queue) *Shard {
 		allowance: e.config.Window * 3 / 2,
 	}
 	s.output.Emit = s.emit
+	if s.trains, _ = queue.(TrainQueue); s.trains != nil {
+		s.output.EmitTrain = s.emitTrain
+	}
 	return s
 }
 

@@ -105,6 +105,17 @@ func (s *Shard) emit(p *bth.Packet, to qp.Address) {
 	out.Payload, s.unflushed = nil, true
 }
 
+// A TrainQueue can take a message's middle packets in one call, as the udp
+// link's queues do on Linux.
+type TrainQueue interface {
+	PutTrain(to transport.Route, first *[bth.BTHLen]byte, payload []byte, size int) bool
+}
+
+func (s *Shard) emitTrain(p *bth.Packet, mtu bth.MTU) bool {
+	s.unflushed = true
+	return s.trains.PutTrain(s.sender.route, (*[bth.BTHLen]byte)(p.AppendHeaders(s.header[:0])), p.Payload, int(mtu))
+}
+
 // flush treats a packet that the link cannot send as lost.
 func (s *Shard) flush(now time.Duration) {
 	var err error

@@ -101,3 +101,11 @@ func build(reg uint32, dst, header, payload []byte) uint32 {
 	}
 	return fold(&constants, reg, &dst[0], head, &payload[odd], n-head, hasWide)
 }
+
+// buildBehindBTH is build for a packet without padding whose BTH is in place.
+func buildBehindBTH(reg uint32, dst, payload []byte) uint32 {
+	if !hasFold || len(payload) == 0 || len(payload)%stride != 0 {
+		return build(reg, dst, dst[:bth.BTHLen], payload)
+	}
+	return fold(&constants, reg, &dst[0], bth.BTHLen, &payload[0], len(payload), hasWide)
+}

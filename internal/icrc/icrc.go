@@ -51,6 +51,8 @@ func blank(zero netip.Addr) uint32 {
 func lengths4(n int) uint32 { return term16(24, uint16(n+headers4)) ^ term16(2, uint16(n+8)) }
 func lengths6(n int) uint32 { return term16(42, uint16(n+8)) ^ term16(2, uint16(n+8)) }
 
+func idTerm(id uint16) uint32 { return term16(22, id) }
+
 // A Flow is the part of the ICRC that addresses and ports decide.
 type Flow struct {
 	reg  uint32
@@ -80,7 +82,7 @@ func (f Flow) Seed(n int, id uint16) Seed {
 	if f.ipv6 {
 		return Seed(f.reg ^ lengths6(n))
 	}
-	return Seed(f.reg ^ lengths4(n) ^ term16(22, id))
+	return Seed(f.reg ^ lengths4(n) ^ idTerm(id))
 }
 
 // Sum returns the ICRC that a UDP payload should have. The payload's last four

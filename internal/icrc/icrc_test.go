@@ -56,6 +56,28 @@ func agreesWithDefinition(t *testing.T) {
 		got = seal(&e, got[:len(got)-4])
 		require.Equal(t, e.Verify(got), checker.Valid(&e, got))
 	}
+	for _, size := range []int{0, 64, 128, 256, 300, 1024, 4096} {
+		for _, addrLen := range []int{4, 16} {
+			checkTrain(t, rng, randomEnvelope(rng, addrLen), size)
+		}
+	}
+}
+
+// checkTrain builds a train across the wrap of both the PSN and the ID.
+func checkTrain(t *testing.T, rng *rand.Rand, e bth.Envelope, size int) {
+	const packets, skip, firstID = 5, 3, 0xFFFD
+	payload := randomBytes(rng, packets*size)
+	p := bth.Packet{BTH: bth.BTH{Opcode: bth.RCWriteMiddle, PKey: 0xFFFF, DestQP: 0x123456, PSN: 0xFFFFFB, AckReq: rng.IntN(2) == 0}}
+	first := [bth.BTHLen]byte(p.AppendHeaders(nil))
+	var want []byte
+	p.PSN, e.ID = p.PSN.Add(skip), firstID
+	for i := range packets {
+		want = append(want, seal(&e, append(p.AppendHeaders(nil), payload[i*size:][:size]...))...)
+		p.PSN, e.ID = p.PSN.Add(1), e.ID+1
+	}
+	got := slices.Repeat([]byte{0xA5}, len(want))
+	NewFlow(e.Src, e.Dst).BuildTrain(got, &first, skip, payload, size, firstID)
+	require.Equal(t, want, got, "a train of size %d to %s", size, e.Dst)
 }
 
 func TestAgreesWithDefinition(t *testing.T) { agreesWithDefinition(t) }
