@@ -61,6 +61,8 @@ func TestMistakes(t *testing.T) {
 		text   string
 	}{
 		{packet4, bits.ReverseBytes32(right), Swapped, "swapped"},
+		{"45000000" + packet4[8:], bits.ReverseBytes32(right), Swapped, "swapped"}, // IP lengths left unset
+		{"600000000000" + packet6[12:], ^crcWith(covered6, 0, ""), NotInverted, "inversion"},
 		{packet4, ^right, NotInverted, "inversion"},
 		{packet4, 0, Absent, "did not compute"},
 		{packet4, crc32.ChecksumIEEE(covered[:len(covered)-3]), PadLeftOut, "pad"},

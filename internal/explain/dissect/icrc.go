@@ -83,6 +83,12 @@ func (p *Packet) covered(skip uint) []byte {
 	b := bytes.Repeat([]byte{0xFF}, prefixLen)
 	if p.Segment == 0 {
 		b = append(b, p.Outer[p.IPAt:]...)
+		// An offload may have left the IP length for the NIC to fill in.
+		if p.Envelope.Dst.Addr().Is4() {
+			be.PutUint16(b[prefixLen+2:], uint16(ipv4Len+udpLen+p.Length))
+		} else {
+			be.PutUint16(b[prefixLen+4:], uint16(udpLen+p.Length))
+		}
 	} else {
 		b = p.Envelope.AppendHeaders(b, p.Length)
 	}
