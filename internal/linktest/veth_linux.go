@@ -260,11 +260,17 @@ func overflow(t *testing.T, open Opener) {
 	path, backlog := transport.Path{Dst: p.B.IPv4}, to.Info().Backlog
 	Exchange(t, from, to, path, 0)
 	o, q := &transport.Outgoing{Route: Route(t, from, path), Header: make([]byte, bth.BTHLen), Payload: make([]byte, 1024)}, from.Queues()[0]
+	// With native XDP, veth has a ring of its own, which fills if a busy core
+	// keeps the kernel from emptying it. What it refuses is sent again.
 	flood := func(n int) {
-		for i := range n {
-			if q.Put(o); i%32 == 31 || i == n-1 {
-				require.NoError(t, Flush(t, q))
+		for start := time.Now(); n > 0; {
+			require.Less(t, time.Since(start), Patience, "veth keeps refusing packets")
+			batch, refused := min(n, 32), from.Counters()["drop_tx_error"]
+			for range batch {
+				q.Put(o)
 			}
+			require.NoError(t, Flush(t, q))
+			n -= batch - int(from.Counters()["drop_tx_error"]-refused)
 		}
 	}
 	flood(backlog)
