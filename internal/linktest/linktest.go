@@ -120,8 +120,10 @@ func Sizes(mtu int) []int {
 func Exchange(t testing.TB, from, to transport.Link, p transport.Path, sizes ...int) {
 	t.Helper()
 	r := Route(t, from, p)
-	// A receiver that is not looking holds only so much.
-	for part := range slices.Chunk(sizes, max(to.Info().Backlog/4, 1)) {
+	// A receiver that is not looking holds only so much, and so does the ring
+	// that veth has for native XDP.
+	const vethRing = 256
+	for part := range slices.Chunk(sizes, min(max(to.Info().Backlog/4, 1), vethRing-16)) {
 		sent := Send(t, from, r, part...)
 		for i, got := range Receive(t, to, len(sent)) {
 			want := sent[i]
