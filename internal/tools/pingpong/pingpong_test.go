@@ -2,7 +2,10 @@ package pingpong
 
 import (
 	"context"
+	"io"
+	"net"
 	"net/netip"
+	"strconv"
 	"testing"
 	"time"
 
@@ -74,6 +77,39 @@ func TestMistakesAreDiagnosed(t *testing.T) {
 func TestDifferentNumbersOfQueuePairs(t *testing.T) {
 	client, server := play(t, SRQ, func(c *Config) { c.QPs = 2 + len(c.Host) })
 	assert.ErrorContains(t, client.Err, "the same -q")
+	assert.ErrorContains(t, server.Err, "the same -q")
+}
+
+// A server that hung up at the first wrong record would reset the connection
+// under a client that is still writing, which would never learn the reason.
+func TestTheServerHearsASlowClientOut(t *testing.T) {
+	port := tooltest.Port(t)
+	client, server := tooltest.Pair(func(host string, out *tooltest.Transcript) error {
+		if host == "" {
+			c := SRQ.Defaults()
+			c.Port, c.Device.UDPPort, c.QPs = port, port, 2
+			return Run(t.Context(), c, out, out)
+		}
+		conn, err := net.Dial("tcp", net.JoinHostPort(host, strconv.Itoa(int(port))))
+		if err != nil {
+			return err
+		}
+		defer conn.Close()
+		theirs := make([]record, srqRecords)
+		theirs[0] = record{0x26, 1, netip.MustParseAddr(host).As16()}
+		for i, r := range theirs {
+			if i == 2 {
+				time.Sleep(200 * time.Millisecond)
+			}
+			if _, err := conn.Write(r.bytes()); err != nil {
+				return err
+			}
+		}
+		answer, err := io.ReadAll(conn)
+		assert.Len(t, answer, srqRecords*recordLen)
+		return err
+	})
+	require.NoError(t, client.Err)
 	assert.ErrorContains(t, server.Err, "the same -q")
 }
 
