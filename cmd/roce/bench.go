@@ -73,7 +73,7 @@ All cases on all links take about five minutes.
 	flags.StringSliceVar(&o.Cases, "case", nil, "run only these: `"+strings.Join(bench.CaseNames(), "|")+"`")
 	flags.StringSliceVar(&o.Links, "link", nil, "measure only these: `"+strings.Join(bench.LinkNames, "|")+"`")
 	flags.IntVar(&o.Rounds, "rounds", 5, "the `number` of times to run each trial")
-	flags.DurationVar(&o.Duration, "duration", 400*time.Millisecond, "the `time` that one trial runs")
+	flags.DurationVar(&o.Duration, "duration", 400*time.Millisecond, "the `time` that one trial runs; at least 6s with --lab")
 	flags.BoolVar(&o.Lab, "lab", false, "compare with kernel rxe between two guests instead (see roce lab)")
 	flags.BoolVar(&check, "check", false, "exit with status 1 if a target is missed")
 	flags.BoolVar(&asJSON, "json", false, "print the results as JSON")

@@ -91,6 +91,11 @@ func TestResultRow(t *testing.T) {
 	assert.EqualError(t, err, "the tool printed no results: Couldn't connect [2J")
 }
 
+func TestALabTrialOutlastsSeveralSendQueues(t *testing.T) {
+	assert.Equal(t, 8, labSeconds(400*time.Millisecond))
+	assert.Equal(t, 13, labSeconds(10500*time.Millisecond))
+}
+
 func FuzzToolOutput(f *testing.F) {
 	f.Add(stockTable)
 	f.Add(listing(100, 1000, 1))

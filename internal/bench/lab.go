@@ -19,11 +19,15 @@ const (
 	labPort = "4792"
 	// labOvertime allows for emulated guests.
 	labOvertime = 2 * time.Minute
+	// labWindow is the least time over which completions are counted. Emulated
+	// rxe takes about a second for one full send queue, and a window that short
+	// understates its bandwidth, at times as 0.
+	labWindow = 6 * time.Second
 )
 
 // labSeconds is a trial's length in the lab. The stock tools count in whole
 // seconds, and leave one out at each end.
-func labSeconds(d time.Duration) int { return int(math.Ceil(d.Seconds())) + 2 }
+func labSeconds(d time.Duration) int { return int(math.Ceil(max(d, labWindow).Seconds())) + 2 }
 
 func (s *session) startLab(ctx context.Context) (err error) {
 	if s.lab, err = lab.Start(ctx, lab.Config{Kernels: []lab.Kernel{lab.Linux612, lab.Linux612}}); err != nil {
